@@ -1,0 +1,46 @@
+"""The errors that users see. Each says where, what was found and what to change."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MahalpipeError(Exception):
+    exit_code = 1
+
+
+class UserError(MahalpipeError):
+    """The job or the data is wrong, so running it again cannot help."""
+
+    exit_code = 2
+
+
+class JobError(UserError):
+    """A setting is wrong."""
+
+
+class DataError(UserError):
+    """A file or its contents are wrong."""
+
+
+class RunError(MahalpipeError):
+    """The run failed for a reason that may pass."""
+
+
+class InputChangedError(RunError):
+    """A file changed after the plan was made, so the run must start again from the plan."""
+
+
+def listed(names: Iterable[object], limit: int = 8) -> str:
+    """Names for a message, cut short when there are many."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or the choices when none is close."""
+    by_folded = {choice.strip().casefold(): choice for choice in choices}
+    close = get_close_matches(name.strip().casefold(), by_folded, n=1)
+    if close:
+        return f"Did you mean `{by_folded[close[0]]}`?"
+    return f"Choose from: {listed(by_folded.values(), 12)}."

@@ -1,0 +1,89 @@
+"""Array types, and the steps that every kernel starts with."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
+# One array per feature, of any numeric type. A (features, rows) matrix will do.
+Columns = Sequence[NDArray[Any]] | NDArray[Any]
+
+# Long enough to hide the cost of a NumPy call, short enough to stay in the processor's cache.
+TILE_ROWS = 16_384
+
+_buffers = threading.local()
+
+
+def scratch(name: str, *shape: int) -> Floats:
+    """This thread's buffer of that name, valid until the next call that asks for it.
+
+    Fresh large arrays cost more in page faults than the arithmetic done on them.
+    """
+    size = math.prod(shape)
+    buffer = getattr(_buffers, name, None)
+    if buffer is None or buffer.size < size:
+        buffer = np.empty(size)
+        setattr(_buffers, name, buffer)
+    return buffer[:size].reshape(shape)
+
+
+def spans(length: int, step: int = TILE_ROWS) -> Iterator[slice]:
+    step = max(step, 1)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def select(columns: Columns, rows: slice | Ints | Mask) -> Columns:
+    if isinstance(columns, np.ndarray):
+        return columns[:, rows]
+    if isinstance(rows, np.ndarray) and rows.dtype == bool:
+        rows = np.flatnonzero(rows)
+    return [column[rows] for column in columns]
+
+
+def stacked(columns: Columns) -> Floats:
+    """A new float64 matrix, (n_features, n_rows)."""
+    return np.array(columns, dtype=np.float64, order="C")
+
+
+def centred(columns: Columns, origin: Floats, buffer: str = "centred") -> Floats:
+    """`columns` less `origin` (a number or a row of numbers per feature), in a scratch buffer."""
+    n_rows = len(columns[0])
+    # The padding stops features that lie a power of two apart from sharing cache sets.
+    tile = scratch(buffer, len(columns), n_rows + 8)[:, :n_rows]
+    if isinstance(columns, np.ndarray):
+        return np.subtract(columns, origin.reshape(len(columns), -1), out=tile)
+    for column, value, out in zip(columns, origin, tile, strict=True):
+        np.subtract(column, value, out=out, dtype=np.float64)
+    return tile
+
+
+def complete_rows(columns: Columns) -> Mask:
+    """Which rows have no NaN or infinity."""
+    complete = np.isfinite(columns[0])
+    for column in columns[1:]:
+        complete &= np.isfinite(column)
+    return complete
+
+
+def squared_lengths(vectors: Floats) -> Floats:
+    """(..., n_features, n_rows) to (..., n_rows)."""
+    return np.einsum("...ij,...ij->...j", vectors, vectors)
+
+
+def diagonals(matrices: Floats) -> Floats:
+    return np.einsum("...ii->...i", matrices)
+
+
+def outer(vectors: Floats) -> Floats:
+    return vectors[..., :, None] * vectors[..., None, :]
+
+
+def ratio(numerator: Any, denominator: Any) -> Floats:
+    """The quotient, and zero where the denominator is not positive."""
+    return numerator / np.where(denominator > 0, denominator, np.inf)

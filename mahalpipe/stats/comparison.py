@@ -1,0 +1,59 @@
+"""How far apart two Gaussians are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mahalpipe.stats.arrays import Floats, diagonals, ratio
+from mahalpipe.stats.gaussians import Gaussians
+from mahalpipe.stats.reasons import leading_reasons
+from mahalpipe.stats.tails import exact_tail
+
+
+class Comparison(NamedTuple):
+    mahalanobis: float  # between the means, under the pooled covariance
+    rank: int
+    t_squared: float  # Hotelling's
+    p_value: float
+    bhattacharyya: float
+    shift: Floats  # per feature, in pooled deviations
+    share: Floats  # per feature, of the squared distance
+
+
+def compare(first: Gaussians, second: Gaussians) -> Comparison:
+    """Each is a single Gaussian on the same features. A stated one counts as very many rows."""
+    counts = np.minimum([first.count[0], second.count[0]], 1e15)
+    dof = np.array([counts.sum() - 2])
+    resolution = np.maximum(first.resolution, second.resolution)
+    both = np.concatenate([first.covariance, second.covariance])
+
+    def blend(weights: Floats) -> Gaussians:
+        covariance = np.tensordot(weights / weights.sum(), both, 1)[None]
+        return Gaussians(first.mean, covariance, first.count, dof, resolution, resolution)
+
+    pooled, halfway, other = blend(counts - 1), blend(np.ones(2)), second.mean.T
+    squared, rank = pooled.squared_distance(other), int(pooled.factor.rank[0])
+    t_squared = squared * counts.prod() / counts.sum()
+    # T^2 has the law of a new row's distance from a mean that is known exactly.
+    known = np.array([1e18])
+    p_value = exact_tail(t_squared, rank, known, dof, np.zeros(1, bool))[0]
+
+    unit = halfway.factor.sd[0]
+    bhattacharyya = np.inf
+    if first.factor.rank[0] == second.factor.rank[0] == halfway.factor.rank[0]:
+        volumes = [each.factor.log_determinant(unit)[0] for each in (halfway, first, second)]
+        spread = max(volumes[0] - (volumes[1] + volumes[2]) / 2, 0.0)
+        bhattacharyya = halfway.squared_distance(other)[0] / 8 + spread / 2
+
+    reasons = leading_reasons(pooled, other, np.zeros(1, int), len(other))
+    share = reasons.share[0][np.argsort(reasons.feature[0])]
+    shift = ratio((second.mean - first.mean)[0], np.sqrt(diagonals(pooled.covariance[0])))
+    return Comparison(
+        float(np.sqrt(squared[0])),
+        rank,
+        float(t_squared[0]),
+        float(p_value),
+        float(bhattacharyya),
+        shift,
+        share,
+    )

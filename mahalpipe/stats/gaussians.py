@@ -1,0 +1,156 @@
+"""Squared Mahalanobis distances from a stack of means and covariances."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mahalpipe.stats.arrays import (
+    Columns,
+    Floats,
+    Ints,
+    Mask,
+    centred,
+    ratio,
+    scratch,
+    select,
+    spans,
+    squared_lengths,
+)
+from mahalpipe.stats.blocks import Blocks
+from mahalpipe.stats.factor import EIGENVALUE_NOISE, Factor, noise_variance
+
+_PANEL = 32  # rows of a triangular whitener multiplied at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Constraints:
+    """What rows must keep to where a covariance has lost rank. Arrays lead with the stack."""
+
+    features: Ints  # (n_constant,): constant in at least one entry
+    margin: Floats  # (n, n_constant): how far each may stray
+    relations: Floats  # (n, n_relations, n_features): zero when applied to a centred row
+    base: Floats  # (n, n_relations): a relation's tolerance at the mean ...
+    slope: Floats  # (n, n_relations): ... and its growth with distance
+
+    def broken(self, tiles: Floats, entries: Ints, squared: Floats) -> Mask:
+        """For centred tiles (n_tiles, n_features, n_rows), each under its own entry."""
+        strayed = np.abs(tiles[:, self.features]) > self.margin[entries, :, None]
+        tolerance = self.slope[entries, :, None] * np.sqrt(squared)[:, None]
+        tolerance += self.base[entries, :, None]
+        unbalanced = np.abs(self.relations[entries] @ tiles) > tolerance
+        return strayed.any(axis=1) | unbalanced.any(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussians:
+    """A mean per group or class, with a covariance each or one for all."""
+
+    mean: Floats  # (n_groups, n_features)
+    covariance: Floats  # (n_groups or 1, n_features, n_features)
+    count: Floats  # (n_groups,): rows behind each mean; infinite for a stated one
+    dof: Floats  # (n_groups or 1,): degrees of freedom behind each covariance
+    resolution: Floats  # (n_features,): relative rounding of the training values; decides rank
+    slack: Floats  # (n_features,): the same for the rows to score; widens the constraints
+
+    @classmethod
+    def from_known(cls, mean: Floats, covariance: Floats) -> "Gaussians":
+        """Means (n_groups, n_features) under one covariance, all taken as exact."""
+        exact, endless = np.zeros(mean.shape[1]), np.full(len(mean), np.inf)
+        return cls(mean, covariance[None], endless, endless[:1], exact, exact)
+
+    @property
+    def shared(self) -> bool:
+        return len(self.covariance) == 1
+
+    def entries(self, codes: Ints) -> Ints:
+        """Which covariance serves each of these groups."""
+        return np.zeros_like(codes) if self.shared else codes
+
+    @cached_property
+    def _magnitude(self) -> Floats:
+        return np.abs(self.mean).max(axis=0, keepdims=True) if self.shared else self.mean
+
+    @cached_property
+    def factor(self) -> Factor:
+        return Factor.from_covariance(self.covariance, self._magnitude, self.resolution)
+
+    @cached_property
+    def log_determinant(self) -> Floats:
+        """Up to a constant that all entries share."""
+        return self.factor.log_determinant(self.factor.sd.max(axis=0))
+
+    @cached_property
+    def constraints(self) -> Constraints | None:
+        factor = self.factor
+        if factor.kept.all():
+            return None
+        rounding = self.slack * np.hypot(self._magnitude, factor.sd)
+        features = np.flatnonzero((factor.sd == 0).any(axis=0))
+        margin = np.where(factor.sd == 0, 8 * rounding, np.inf)[:, features]
+
+        inverse_sd = ratio(1.0, factor.sd)
+        used = np.flatnonzero(factor.relations.any(axis=0))
+        directions = factor.directions[:, used] * factor.relations[:, used, None]
+        slope = np.sqrt(noise_variance(factor.eigenvalues, directions, rounding * inverse_sd))
+        # A dropped eigenvalue could all come from one training row, which must not break it.
+        rows = np.where(np.isfinite(self.dof), self.dof + 1, 1.0)[:, None]
+        lone_row = np.sqrt(rows * EIGENVALUE_NOISE * np.maximum(factor.eigenvalues[:, -1:], 1.0))
+        relations = directions * inverse_sd[:, None, :]
+        return Constraints(features, margin, relations, lone_row + 4 * slope, slope)
+
+    def squared_distance(self, columns: Columns, codes: Ints | None = None) -> Floats:
+        """Each row's from its own group (the first, without `codes`).
+
+        Infinite for a row that breaks a constraint, and not finite for one with a missing value.
+        """
+        squared, broken = self.measure(columns, codes)
+        if broken is not None:
+            squared[broken] = np.inf
+        return squared
+
+    def measure(self, columns: Columns, codes: Ints | None = None) -> tuple[Floats, Mask | None]:
+        """The squared distance within the kept directions, and which rows break a constraint."""
+        n_rows = len(columns[0])
+        if not self.shared and n_rows:
+            assert codes is not None
+            return self._measure_in_blocks(columns, codes)
+        squared = np.empty(n_rows)
+        broken = None if self.constraints is None else np.empty(n_rows, bool)
+        for rows in spans(n_rows):
+            own = codes is not None and len(self.mean) > 1
+            origin = self.mean.T.take(codes[rows], axis=1) if own else self.mean[0]  # type: ignore[index]
+            tile = centred(select(columns, rows), origin)
+            squared[rows] = self._squared_lengths(tile)
+            if self.constraints is not None and broken is not None:
+                first = np.zeros(1, int)
+                broken[rows] = self.constraints.broken(tile[None], first, squared[None, rows])[0]
+        return squared, broken
+
+    def _measure_in_blocks(self, columns: Columns, codes: Ints) -> tuple[Floats, Mask | None]:
+        blocks = Blocks(codes, len(self.mean))
+        packed = blocks.pack(columns)
+        n_features, n_blocks, width = packed.shape
+        squared = np.empty((n_blocks, width))
+        broken = np.empty((n_blocks, width), bool)
+        for run in spans(n_blocks, (1 << 17) // (n_features * max(width, n_features))):
+            entries = blocks.codes[run]
+            tiles = packed[:, run].transpose(1, 0, 2) - self.mean[entries, :, None]
+            squared[run] = squared_lengths(self.factor.whitener[entries] @ tiles)
+            if self.constraints is not None:
+                broken[run] = self.constraints.broken(tiles, entries, squared[run])
+        return blocks.unpack(squared), None if self.constraints is None else blocks.unpack(broken)
+
+    @cached_property
+    def _triangle(self) -> Floats:
+        """A rotation of the first whitener with zeros below the diagonal: half the arithmetic."""
+        whitener = self.factor.whitener[0]
+        return whitener if len(whitener) <= _PANEL else np.linalg.qr(whitener, mode="r")
+
+    def _squared_lengths(self, tile: Floats) -> Floats:
+        squared = np.zeros(tile.shape[1])
+        for panel in spans(len(tile), _PANEL):
+            out = scratch("whitened", panel.stop - panel.start, tile.shape[1] + 8)[:, :-8]
+            np.matmul(self._triangle[panel, panel.start :], tile[panel.start :], out=out)
+            squared += squared_lengths(out)
+        return squared

@@ -1,0 +1,73 @@
+"""Mergeable summaries that choose a cutoff from the whole input: the top k, and FDR control."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mahalpipe.stats.arrays import Floats, Ints
+
+
+def leading(scores: Floats, k: int) -> Ints:
+    """Where the k largest scores are, in order of place. Of equal scores the earliest count."""
+    if len(scores) <= k:
+        return np.arange(len(scores))
+    cutoff = np.partition(scores, -k)[-k]
+    above, tied = np.flatnonzero(scores > cutoff), np.flatnonzero(scores == cutoff)
+    return np.sort(np.concatenate([above, tied[: k - len(above)]]))
+
+
+@dataclass(frozen=True, eq=False)
+class Top:
+    """The k largest scores with their positions in the input, kept in the input's order."""
+
+    k: int
+    scores: Floats
+    positions: Ints
+
+    @classmethod
+    def from_scores(cls, k: int, scores: Floats, positions: Ints) -> "Top":
+        kept = leading(scores, k)
+        return cls(k, scores[kept], positions[kept])
+
+    def merge(self, later: "Top") -> "Top":
+        scores = np.concatenate([self.scores, later.scores])
+        return Top.from_scores(self.k, scores, np.concatenate([self.positions, later.positions]))
+
+    def cutoff(self) -> tuple[float, int]:
+        """The least score in the top, and the last position at which that score counts."""
+        if not len(self.scores):
+            return np.inf, -1
+        least = self.scores.min()
+        return float(least), int(self.positions[self.scores == least].max())
+
+
+# A float's leading bits are a logarithmic scale. Twelve bits of fraction make bins 0.02% wide.
+_DROPPED_BITS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class PValueCounts:
+    """A fine histogram of the p-values up to the false discovery rate."""
+
+    rate: float
+    total: int
+    bins: Ints
+    counts: Floats
+
+    @classmethod
+    def from_p_values(cls, rate: float, p_values: Floats) -> "PValueCounts":
+        small = np.maximum(p_values[p_values <= rate], 1e-20)
+        bins, counts = np.unique(small.view(np.int64) >> _DROPPED_BITS, return_counts=True)
+        return cls(rate, len(p_values), bins, counts.astype(np.float64))
+
+    def merge(self, other: "PValueCounts") -> "PValueCounts":
+        bins, places = np.unique(np.concatenate([self.bins, other.bins]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([self.counts, other.counts]), len(bins))
+        return PValueCounts(self.rate, self.total + other.total, bins, counts.astype(np.float64))
+
+    def cutoff(self) -> float:
+        """The largest p-value to flag (Benjamini and Hochberg, 1995). Each bin counts at its
+        upper edge, so rounding can only flag fewer."""
+        edges = ((self.bins + 1) << _DROPPED_BITS).view(np.float64)
+        line = np.cumsum(self.counts) * self.rate / max(self.total, 1)
+        return float(line[edges <= line].max(initial=0.0))

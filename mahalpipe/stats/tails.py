@@ -1,0 +1,118 @@
+"""Upper tails of the laws of a squared distance, and their logarithms far out."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from mahalpipe.stats.arrays import Floats, Ints, Mask
+
+_UNDERFLOW = 1e-280
+_SERIES_TERMS = 80
+
+
+def chi2_tail(squared: Floats, rank: Ints | int, log: bool = False) -> Floats:
+    """P(chi-square with `rank` degrees of freedom >= `squared`), or its natural logarithm."""
+    return _by_rank(_chi2_tail, rank, log, squared)
+
+
+def exact_tail(
+    squared: Floats, rank: Ints | int, count: Floats, dof: Floats, fitted: Mask, log: bool = False
+) -> Floats:
+    """The finite-sample law, for a mean from `count` rows and a covariance with `dof` > `rank`.
+
+    Beta for a row that was fitted on (Wilks, 1963), and Hotelling's scaled F for any other.
+    Both are an incomplete beta function, here of the odds that the row's share of scatter gives.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = np.minimum(squared * count / (np.maximum(count - 1, 1e-9) * dof), 1.0)
+        odds = np.where(fitted, share / (1 - share), squared * count / ((count + 1) * dof))
+    return _by_rank(_beta_tail, rank, log, odds, (dof - rank + ~fitted) / 2)
+
+
+def chi2_quantile(probability: float, rank: int) -> float:
+    from scipy.special import chdtri
+
+    return float(chdtri(rank, 1 - probability))
+
+
+def _by_rank(tail: Callable[..., Floats], rank: Ints | int, log: bool, *arrays: Floats) -> Floats:
+    """The series need one rank at a time. With rank 0, only a broken constraint surprises."""
+    ranks = [int(rank)] if np.ndim(rank) == 0 else np.flatnonzero(np.bincount(rank)).tolist()
+    with np.errstate(all="ignore"):
+        if len(ranks) == 1 and ranks[0] > 0:
+            return tail(ranks[0], log, *arrays)
+        result = np.where(np.isinf(arrays[0]), 0.0, 1.0)
+        result = np.log(result) if log else result
+        for each in filter(None, ranks):
+            rows = np.flatnonzero(rank == each)
+            result[rows] = tail(each, log, *(array[rows] for array in arrays))
+        return result
+
+
+def _chi2_tail(rank: int, log: bool, squared: Floats) -> Floats:
+    if rank > 256:
+        from scipy.special import chdtrc
+
+        tail = chdtrc(rank, squared)
+    else:
+        # For a whole rank the tail is a finite series (Abramowitz and Stegun, 26.4.4 and 26.4.5),
+        # several times faster than the general function. Beyond the cap it is zero anyway.
+        half = np.minimum(squared * 0.5, 1400.0)
+        tail = np.zeros_like(half)
+        for term in range(rank // 2, 0, -1):
+            tail *= half
+            tail += 1 / math.gamma(term + rank % 2 / 2)
+        decay = np.exp(half * -0.5)  # applied twice: exp(-half) would underflow too soon
+        tail *= decay
+        tail *= decay
+        if rank % 2:
+            from scipy.special import erfc
+
+            root = np.sqrt(half)
+            tail *= root
+            tail += erfc(root)
+        np.minimum(tail, 1.0, out=tail)
+    if not log:
+        return tail
+    far = (tail < _UNDERFLOW) & np.isfinite(squared)
+    shape, half = rank / 2, squared[far] / 2
+    series = _series(lambda k: (shape - k) / half)
+    tail = np.log(tail)
+    tail[far] = (shape - 1) * np.log(half) - half - math.lgamma(shape) + np.log(series)
+    return tail
+
+
+def _beta_tail(rank: int, log: bool, odds: Floats, shape: Floats) -> Floats:
+    """I(1 / (1 + odds); shape, rank / 2)."""
+    if rank % 2 or rank > 32:
+        from scipy.special import fdtrc
+
+        tail = fdtrc(rank, 2 * shape, odds * (2 * shape / rank))
+    else:
+        share = 1 / (1 + 1 / odds)
+        tail = np.ones_like(odds)
+        for term in range(rank // 2 - 1, 0, -1):
+            tail *= share * (shape + (term - 1)) / term
+            tail += 1
+        tail = np.minimum(tail * np.exp(-shape * np.log1p(odds)), 1.0)
+    if not log:
+        return tail
+    far = (tail < _UNDERFLOW) & np.isfinite(odds)
+    tail = np.log(tail)
+    if far.any():
+        from scipy.special import betaln
+
+        a, b, odds = shape[far], rank / 2, odds[far]
+        series = _series(lambda k: (b - k) / ((a + k) * odds))
+        density = -a * np.log1p(odds) - (b - 1) * np.log1p(1 / odds) - betaln(a, b)
+        tail[far] = density - np.log(a) + np.log(series)
+    return tail
+
+
+def _series(step: Callable[[int], Floats]) -> Floats:
+    """1 + step(1) + step(1) step(2) + ..., whose terms fall fast where a tail underflows."""
+    total = np.ones_like(step(1))
+    for k in range(_SERIES_TERMS if total.size else 0, 0, -1):
+        total = 1 + step(k) * total
+    return total
