@@ -1,0 +1,138 @@
+"""The one table of settings that do not go together. Every other combination works."""
+
+from collections.abc import Callable
+
+from mahalpipe.job.schema import Settings
+
+
+def _method(job: Settings) -> str | None:
+    return job.classify and job.classify.method
+
+
+def _stated(job: Settings) -> bool:
+    return job.model.mean is not None
+
+
+def _matrices(job: Settings) -> int:
+    return (job.model.covariance is not None) + (job.model.precision is not None)
+
+
+def _needs_classes(job: Settings) -> bool:
+    return bool({"class_distances", "class_probabilities"} & set(job.output.extra))
+
+
+# The key to point at, the test, and the reason with the way out.
+REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
+    (
+        "outliers",
+        lambda job: len(job.outliers.rules) > 1,
+        "`alpha`, `fdr`, `top` and `distance` are different rules. Keep one.",
+    ),
+    (
+        "group_by",
+        lambda job: job.classify and job.group_by,
+        "`classify` cannot be combined with `group_by`: a model holds either classes or groups. "
+        "Run one job per group with `input.where`.",
+    ),
+    (
+        "model.estimator",
+        lambda job: job.model.estimator == "mcd" and (job.classify or job.group_by),
+        "`mcd` cannot be combined with `classify` or `group_by`: it searches one sample for one "
+        "clean core. Choose another estimator.",
+    ),
+    (
+        "outliers.missing",
+        lambda job: job.outliers.missing == "partial" and (job.model.pca or _method(job) == "svm"),
+        "`partial` cannot be combined with `pca` or `svm`, which need every feature. Use `skip`.",
+    ),
+    (
+        "output.rescore",
+        lambda job: job.output.rescore == "new" and (job.outliers.top or job.outliers.fdr),
+        "`top` and `fdr` span the whole input, so they cannot be combined with `rescore: new`. "
+        "Use `alpha` or `distance`.",
+    ),
+    (
+        "schedule",
+        lambda job: job.schedule and job.output.rescore is None,
+        "A job with a `schedule` must set `output.rescore`: `all` removes scores whose input has "
+        "expired, and `new` keeps them.",
+    ),
+    (
+        "model",
+        lambda job: _matrices(job) != _stated(job),
+        "A stated model needs `mean` and exactly one of `covariance` and `precision`.",
+    ),
+    (
+        "model.mean",
+        lambda job: (
+            _stated(job)
+            and (job.model.estimator != "sample" or job.model.weights or job.model.path)
+        ),
+        "A stated `mean` leaves nothing for `estimator`, `weights` or `path` to do. Remove one.",
+    ),
+    (
+        "model.mean",
+        lambda job: _stated(job) and (job.classify or job.group_by),
+        "A stated `mean` is one Gaussian, so it cannot be combined with `classify` or `group_by`.",
+    ),
+    (
+        "train",
+        lambda job: (
+            job.train
+            and (job.model.path or (_stated(job) and job.outliers.p_values != "empirical"))
+        ),
+        "`train` would be ignored: nothing is fitted under `model.path` or a stated `mean`. "
+        "Remove one.",
+    ),
+    (
+        "classify.svm",
+        lambda job: job.classify and job.classify.svm and _method(job) != "svm",
+        "`classify.svm` applies to `method: svm` only. Set that method, or remove the section.",
+    ),
+    (
+        "classify.svm",
+        lambda job: (
+            job.classify
+            and (svm := job.classify.svm)
+            and svm.kernel == "linear"
+            and (svm.gamma or svm.landmarks)
+        ),
+        "`gamma` and `landmarks` apply to `kernel: rbf` only. Set that kernel, or remove them.",
+    ),
+    (
+        "classify.priors",
+        lambda job: (
+            job.classify and _method(job) == "minimum_distance" and job.classify.priors != "equal"
+        ),
+        "`minimum_distance` has no probabilities for `priors` to weigh. Use `method: mahalanobis`.",
+    ),
+    (
+        "output.extra",
+        lambda job: (
+            "class_probabilities" in job.output.extra
+            and _method(job) in ("svm", "minimum_distance")
+        ),
+        "`class_probabilities` needs `method: mahalanobis` or `maximum_likelihood`; the other "
+        "methods have no posterior.",
+    ),
+    (
+        "output.extra",
+        lambda job: _needs_classes(job) and not (job.classify or job.model.path),
+        "`class_distances` and `class_probabilities` need `classify`.",
+    ),
+    (
+        "output.extra",
+        lambda job: "components" in job.output.extra and not (job.model.pca or job.model.path),
+        "`components` needs `model.pca`, such as `pca: 2`.",
+    ),
+    (
+        "engine.workers",
+        lambda job: job.engine.workers and "://" in (job.engine.scheduler or ""),
+        "A cluster has its own workers. Remove `engine.workers`.",
+    ),
+]
+
+
+def refusal(job: Settings) -> tuple[str, str] | None:
+    """The key and the reason of the first refused combination that the job has."""
+    return next(((key, reason) for key, applies, reason in REFUSED if applies(job)), None)

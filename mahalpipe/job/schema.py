@@ -1,0 +1,315 @@
+"""Every job key, with its type, default and meaning. The JSON Schema is generated from this."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
+
+MAX_FEATURES = 5_000
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _size_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?)b?", text.strip().lower())
+    if not match:
+        raise ValueError("expected a size with its unit, such as 512MB or 2GiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _size(text: str) -> str:
+    _size_bytes(text)
+    return text
+
+
+def _encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("expected an encoding such as utf-8, utf-16, cp1252 or gbk") from None
+
+
+def _separator(text: str) -> str:
+    text = {"\\t": "\t", "tab": "\t"}.get(text, text)
+    if len(text.encode()) != 1 or text in '"\r\n':
+        raise ValueError("expected one character, such as ';'")
+    return text
+
+
+def _scheduler(text: str) -> str:
+    if text not in ("threads", "processes") and not re.fullmatch(r"(tcp|tls)://[^@/]+", text):
+        raise ValueError("expected threads, processes, or an address such as tcp://host:8786")
+    return text
+
+
+def _timezone(name: str) -> str:
+    from zoneinfo import available_timezones
+
+    if name not in available_timezones():
+        raise ValueError("expected a time zone such as UTC or Asia/Shanghai")
+    return name
+
+
+def _components(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("expected a whole number of components, or a share below 1")
+    return value
+
+
+def _shorthand(key: str, *short: Any, long: Any) -> BeforeValidator:
+    """Lets a section be written as just the value of its main key."""
+
+    def expand(value: Any) -> Any:
+        return value if isinstance(value, dict | BaseModel | None) else {key: value}
+
+    for form in short:
+        long = long | form
+    return BeforeValidator(expand, json_schema_input_type=long)
+
+
+def _one_or_many(item: Any) -> BeforeValidator:
+    return BeforeValidator(_as_list, json_schema_input_type=list[item] | item)
+
+
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], _one_or_many(str)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(gt=0, lt=1)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Count = Annotated[Whole, Field(ge=1)]
+Codes = Annotated[list[str], _one_or_many(str | float)]
+Feature = Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
+Extra = Literal[
+    "mahalanobis_sq",
+    "log10_p_value",
+    "euclidean",
+    "components",
+    "class_distances",
+    "class_probabilities",
+    "reasons",
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=False,  # reading source files would slow every start
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+
+def _key(meaning: str, default: Any = None, **options: Any) -> Any:
+    return Field(default, description=meaning, **options)
+
+
+def _storage_options() -> Any:
+    meaning = "Options for s3fs. ${NAME} reads the environment"
+    return _key(meaning, repr=False, exclude=True)
+
+
+class Window(Section):
+    partition: Text = _key("The partition key that orders the data", ...)
+    last: Count = _key("How many of its values to take", ...)
+    skip: Whole = _key("How many of the newest values to leave out first", 0)
+
+
+class Csv(Section):
+    separator: Annotated[str, AfterValidator(_separator)] | None = _key("Default: from the header")
+    decimal: Literal[".", ","] | None = _key("Default: from the first rows")
+    encoding: Annotated[str, AfterValidator(_encoding)] = _key("Text encoding", "utf-8")
+
+
+class Source(Section):
+    path: Annotated[Names, Field(min_length=1)] | None = _key("Files, folders, globs or s3:// URLs")
+    where: Text | None = _key("SQL condition that rows must meet")
+    null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
+    window: Window | None = _key("Only the latest partitions")
+    csv: Csv | None = _key("How to read CSV, where the file leaves it open")
+    storage_options: dict[str, Any] | None = _storage_options()
+
+
+class PcaSettings(Section):
+    components: Annotated[Positive, AfterValidator(_components)] = _key(
+        "A number of components, or the share of variance to keep", ...
+    )
+    standardize: bool = _key("Scale the features to unit variance first", False)
+
+
+class ModelSettings(Section):
+    # Each name is a module of `mahalpipe.stages.estimators`.
+    estimator: Literal["sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity"] = _key(
+        "How the covariance is estimated", "sample"
+    )
+    weights: Text | None = _key("A column of frequency weights")
+    pca: Annotated[PcaSettings | None, _shorthand("components", float, None, long=PcaSettings)] = (
+        _key("Principal components, for the classifier and the `components` column")
+    )
+    path: Text | None = _key("Score with this saved model, and fit nothing")
+    mean: list[Number] | None = _key("A stated mean, in the order of `features`")
+    covariance: list[list[Number]] | None = _key("The stated covariance")
+    precision: list[list[Number]] | None = _key("The inverse of the stated covariance")
+    seed: Whole = _key("Seeds every sample and the holdout", 0)
+
+
+class Outliers(Section):
+    alpha: Share | None = _key("Flag p-values below this. The default rule, at 0.01")
+    fdr: Share | None = _key("Flag at this false discovery rate")
+    top: Annotated[Count, Field(le=5_000_000)] | None = _key("Flag this many rows")
+    distance: Positive | None = _key("Flag distances (not squared) above this")
+    p_values: Literal["auto", "chi2", "exact", "empirical"] = _key("The law of a distance", "auto")
+    missing: Literal["skip", "partial", "error"] = _key("What a missing feature does", "skip")
+
+    @property
+    def rules(self) -> dict[str, float]:
+        stated = {name: getattr(self, name) for name in RULES if getattr(self, name) is not None}
+        return stated or {"alpha": 0.01}
+
+
+RULES = ("alpha", "fdr", "top", "distance")
+
+
+class Svm(Section):
+    kernel: Literal["linear", "rbf"] = _key("`rbf` is approximate", "linear")
+    c: Positive = _key("The cost of the hinge loss", 1.0)
+    standardize: bool = _key("Scale the inputs to unit variance, after any PCA", True)
+    gamma: Positive | None = _key("RBF width. Default: 1 over the inputs' total variance")
+    landmarks: Annotated[Count, Field(le=4096)] | None = _key("RBF landmarks. Default: 256")
+
+
+def _priors(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {str(k).lower() if isinstance(k, bool) else k: prior for k, prior in value.items()}
+
+
+class Classify(Section):
+    label: Text = _key("The column of known classes", ...)
+    method: Literal["minimum_distance", "mahalanobis", "maximum_likelihood", "svm"] = _key(
+        "The classifier", "maximum_likelihood"
+    )
+    priors: Annotated[
+        Literal["equal", "proportional"] | dict[str, Positive] | None, BeforeValidator(_priors)
+    ] = _key("Default: equal; for `svm`, no class weights")
+    reject: bool = _key("Give outliers a null class", False)
+    holdout: Annotated[Number, Field(ge=0, lt=1)] = _key("Share kept back for evaluation", 0.0)
+    svm: Svm | None = _key("Settings of `method: svm`")
+
+    @model_validator(mode="after")
+    def _state_defaults(self) -> "Classify":
+        """So that leaving a default out and writing it down are the same job."""
+        if self.method == "svm":
+            object.__setattr__(self, "svm", self.svm or Svm())
+        else:
+            object.__setattr__(self, "priors", self.priors or "equal")
+        return self
+
+
+class Output(Section):
+    path: Text | None = _key("The output folder")
+    keep: Literal["all"] | Names = _key("The input columns to carry over", "all")
+    extra: Annotated[list[Extra], _one_or_many(Extra)] = _key("More columns to add", [])
+    rows: Literal["all", "outliers"] = _key("`outliers` also keeps unscored rows", "all")
+    prefix: str = _key("Put before each added column's name", "")
+    rescore: Literal["all", "new"] | None = _key("`all` mirrors the input; `new` keeps history")
+    report: bool = _key("Write report.html", True)
+    storage_options: dict[str, Any] | None = _storage_options()
+
+
+class EngineSettings(Section):
+    scheduler: Annotated[str, AfterValidator(_scheduler)] | None = _key(
+        "threads, processes or tcp://host:8786. Default: the active Dask client, or threads"
+    )
+    workers: Annotated[Count, Field(le=1024)] | None = _key("Default: the cores available")
+    memory: Annotated[str, AfterValidator(_size)] | None = _key(
+        "A ceiling on the run's memory (per worker on a cluster), such as 1GB"
+    )
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else _size_bytes(self.memory)
+
+
+class Alerts(Section):
+    outlier_rate: Annotated[Number, Field(ge=0, lt=1)] = _key(
+        "Alert when a partition scored in this run has a higher share of outliers", ...
+    )
+
+
+class Schedule(Section):
+    cron: Text = _key("When `mahalpipe serve` runs the job", ...)
+    timezone: Annotated[str, AfterValidator(_timezone)] = _key("The cron's time zone", "UTC")
+    retries: Annotated[Whole, Field(le=100)] = _key("Retries after a transient failure", 2)
+
+
+_SOURCE = _shorthand("path", str, list[str], long=Source)
+
+
+class Settings(Section):
+    """The keys of a job, none of them required: enough to fit or score a table in memory."""
+
+    name: Text = _key("Default: the job file's stem", "job")
+    input: Annotated[Source, _SOURCE] = _key("The rows to score", Source.model_construct())
+    train: Annotated[Source | None, _SOURCE] = _key("The rows to fit on. Default: the input")
+    features: Annotated[list[Feature], _one_or_many(Feature), Field(max_length=MAX_FEATURES)] = (
+        _key("Column names, patterns, and {name: SQL expression}", [])
+    )
+    group_by: Names = _key("One model per value of these columns or partition keys", [])
+    model: ModelSettings = _key("How the model is made", ModelSettings.model_construct())
+    outliers: Outliers = _key("Which rows are flagged", Outliers.model_construct())
+    classify: Classify | None = _key("Give each row a class")
+    output: Annotated[Output, _shorthand("path", str, long=Output)] = _key(
+        "Where and what to write", Output.model_construct()
+    )
+    engine: EngineSettings = _key("Where the work runs", EngineSettings.model_construct())
+    alerts: Alerts | None = _key("When to exit with status 3")
+    schedule: Schedule | None = _key("For `mahalpipe serve`")
+
+    _origin: str = PrivateAttr("the job")
+
+    @property
+    def origin(self) -> str:
+        """The job's file, for messages."""
+        return self._origin
+
+    @property
+    def training(self) -> Source:
+        """`train` with what it inherits from `input`."""
+        if self.train is None:
+            return self.input
+        inherited = ("path", "null_values", "csv", "storage_options")
+        unset = [name for name in inherited if getattr(self.train, name) is None]
+        return self.train.model_copy(update={name: getattr(self.input, name) for name in unset})
+
+    @property
+    def output_storage_options(self) -> dict[str, Any] | None:
+        stated = self.output.storage_options
+        return self.input.storage_options if stated is None else stated
+
+
+class Job(Settings):
+    """A mahalpipe job."""
+
+    model_config = ConfigDict(json_schema_extra={"required": ["input", "output"]})

@@ -1,0 +1,146 @@
+"""Distances and classes for rows given as arrays. Files and in-memory tables both come here."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mahalpipe.model.classifiers import GaussianClassifier, SvmClassifier
+from mahalpipe.model.fitted import FittedModel
+from mahalpipe.stats.arrays import (
+    TILE_ROWS,
+    Columns,
+    Floats,
+    Ints,
+    Mask,
+    complete_rows,
+    select,
+    spans,
+    stacked,
+)
+from mahalpipe.stats.marginal import partial_distance
+
+
+class Note(IntEnum):
+    """Why a row is special. Of several that apply, the highest is given."""
+
+    none = 0
+    small_group = 1
+    partial = 2
+    rejected = 3
+    breaks_constraint = 4
+    missing = 5
+    unknown_group = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    squared: Floats  # NaN for a row that was not scored
+    rank: Ints | int  # degrees of freedom, per row where they differ
+    codes: Ints  # the row's group or predicted class; zero where it has none
+    notes: NDArray[np.uint8]
+    confidence: Floats | None  # the predicted class's posterior, or the SVM's margin
+    posteriors: Floats | None  # (n_classes, n_rows), when asked for
+
+    @property
+    def scored(self) -> Mask:
+        return self.notes < Note.missing
+
+
+def score_rows(
+    model: FittedModel,
+    columns: Columns,
+    groups: Ints | None = None,
+    partial: bool = False,
+    posteriors: bool = False,
+) -> Scores:
+    """`groups` holds each row's code under `group_by`, or -1 for a group that the model lacks."""
+    n_rows, gaussians = len(columns[0]), model.gaussians
+    notes = np.zeros(n_rows, np.uint8)
+    codes = np.zeros(n_rows, np.intp) if groups is None else np.maximum(groups, 0)
+    confidence = table = None
+    # Missing values are left to spread through the arithmetic, and found afterwards.
+    with np.errstate(all="ignore"):
+        if model.classifier is not None:
+            codes, confidence, table = _classify(model, columns, partial, posteriors)
+        squared = gaussians.squared_distance(columns, codes)
+        ranks = gaussians.factor.rank
+        rank: Ints | int = int(ranks[0]) if ranks.min() == ranks.max() else ranks[codes]
+        if model.small.any():
+            notes[model.small[codes]] = Note.small_group
+
+        odd = np.flatnonzero(~np.isfinite(squared))
+        if len(odd):
+            values = stacked(select(columns, odd))
+            gapped = ~complete_rows(values)
+            squared[odd] = np.where(gapped, np.nan, np.inf)
+            notes[odd[gapped]] = Note.missing
+            if gaussians.constraints is not None:
+                notes[odd[~gapped]] = Note.breaks_constraint
+            if partial:
+                usable = gapped & np.isfinite(values).any(axis=0)
+                rows = odd[usable]
+                found = partial_distance(gaussians, values.compress(usable, axis=1), codes[rows])
+                squared[rows] = np.where(found.broken, np.inf, found.squared)
+                notes[rows] = np.where(found.broken, Note.breaks_constraint, Note.partial)
+                rank = np.full(n_rows, rank)
+                rank[rows] = found.rank
+    if groups is not None and n_rows and groups.min() < 0:
+        squared[groups < 0], notes[groups < 0] = np.nan, Note.unknown_group
+    return Scores(squared, rank, codes, notes, confidence, table)
+
+
+def class_distances(model: FittedModel, columns: Columns, partial: bool) -> Floats:
+    """(n_classes, n_rows): each row's distance from every class."""
+    distances = np.empty((len(model.keys), len(columns[0])))
+    gapped = np.flatnonzero(~complete_rows(columns)) if partial else np.zeros(0, int)
+    values = stacked(select(columns, gapped))
+    with np.errstate(all="ignore"):
+        for code, squared in enumerate(distances):
+            squared[:] = model.gaussians.squared_distance(columns, np.full(len(squared), code))
+            found = partial_distance(model.gaussians, values, np.full(len(gapped), code))
+            squared[gapped] = np.where(found.broken, np.inf, found.squared)
+    return np.sqrt(distances, out=distances)
+
+
+def euclidean_distance(model: FittedModel, columns: Columns, codes: Ints) -> Floats:
+    """From the row's own mean, over the features that it has."""
+    squared = np.zeros(len(codes))
+    for column, means in zip(columns, model.gaussians.mean.T, strict=True):
+        gap = column - (means[0] if len(means) == 1 else means[codes])
+        with np.errstate(over="ignore"):
+            squared += np.where(np.isfinite(gap), gap * gap, 0.0)
+    return np.sqrt(squared)
+
+
+def _classify(
+    model: FittedModel, columns: Columns, partial: bool, posteriors: bool
+) -> tuple[Ints, Floats | None, Floats | None]:
+    classifier, n_rows, n_classes = model.classifier, len(columns[0]), len(model.keys)
+    has_posterior = isinstance(classifier, GaussianClassifier) and classifier.has_posterior
+    codes, confidence = np.empty(n_rows, np.intp), np.empty(n_rows)
+    table = np.empty((n_classes, n_rows)) if posteriors else None
+    for rows in spans(n_rows, min(TILE_ROWS, max((1 << 18) // n_classes, 256))):
+        inputs = select(columns, rows)
+        if model.pca is not None:
+            inputs = model.pca.project(inputs)
+        if isinstance(classifier, SvmClassifier):
+            scores = classifier.decisions(inputs)
+        else:
+            assert classifier is not None
+            scores = classifier.log_joint(inputs)
+            if partial and len(gapped := np.flatnonzero(~complete_rows(inputs))):
+                scores[:, gapped] = classifier.log_joint_by_class(stacked(select(inputs, gapped)))
+        best = scores.max(axis=0)
+        # `argmax` down the columns would transpose the table first.
+        places = np.arange(n_classes, 0, -1, dtype=np.min_scalar_type(n_classes))[:, None]
+        codes[rows] = (n_classes - ((scores == best) * places).max(axis=0)) % n_classes
+        if has_posterior:
+            scores -= best
+            np.exp(scores, out=scores)
+            best = 1 / scores.sum(axis=0)
+            if table is not None:
+                table[:, rows] = scores * best
+        confidence[rows] = best
+    return codes, confidence if has_posterior or isinstance(classifier, SvmClassifier) else None, table

@@ -1,0 +1,206 @@
+"""The few file operations that a run needs, on a disk or in an object store."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from stat import S_ISDIR
+from typing import IO, Any, NamedTuple
+
+from mahalpipe.errors import JobError
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str  # changes when the file is rewritten
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def store_for(location: str, options: Mapping[str, Any] | None = None) -> "Store":
+    return ObjectStore(options or {}) if is_url(location) else Store()
+
+
+class Store:
+    """Local files. Writes appear whole or not at all."""
+
+    remote = False
+
+    def stat(self, path: str) -> Stat | None:
+        """None unless this is a file."""
+        try:
+            found = os.stat(path)  # noqa: PTH116 - called per file, where Path is slow
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if S_ISDIR(found.st_mode) else Stat(found.st_size, str(found.st_mtime_ns))
+
+    def is_folder(self, path: str) -> bool:
+        return Path(path).is_dir()
+
+    def names(self, folder: str) -> list[str]:
+        return [child.name for child in Path(folder).iterdir()] if self.is_folder(folder) else []
+
+    def walk(self, folder: str, enter: Callable[[str], bool] = lambda _: True) -> dict[str, Stat]:
+        """The files at any depth, by relative path, in the subfolders that `enter` accepts."""
+        found: dict[str, Stat] = {}
+
+        def visit(path: str, prefix: str, above: frozenset[str]) -> None:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if not entry.is_dir():
+                        # A dangling link is listed, so that reading it fails by name.
+                        found[prefix + entry.name] = self.stat(entry.path) or Stat(0, "")
+                    elif enter(prefix + entry.name):
+                        real = os.path.realpath(entry.path)
+                        if real not in above:
+                            visit(entry.path, f"{prefix}{entry.name}/", above | {real})
+
+        if self.is_folder(folder):
+            visit(folder, "", frozenset([os.path.realpath(folder)]))
+        return found
+
+    def canonical(self, path: str) -> str:
+        return Path(path).resolve().as_posix()
+
+    def open(self, path: str, streaming: bool = False) -> IO[bytes]:
+        return Path(path).open("rb", buffering=-1 if streaming else 0)
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return Path(path).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_end(self, path: str, size: int, length: int) -> bytes:
+        with self.open(path) as file:
+            file.seek(max(size - length, 0))
+            return file.read(length)
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[str]:
+        """A local path to write to, which becomes `path` only if the block succeeds."""
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            yield str(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.writing(path) as draft:
+            Path(draft).write_bytes(data)
+
+    def move(self, source: str, target: str) -> None:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        Path(source).replace(target)
+
+    def delete(self, path: str) -> None:
+        Path(path).unlink(missing_ok=True)
+
+    def prune(self, folder: str, top: str) -> None:
+        """Remove `folder` and its parents below `top`, as far as they are empty."""
+        path = Path(folder)
+        with suppress(OSError):
+            while path != Path(top):
+                with suppress(FileNotFoundError):
+                    path.rmdir()
+                path = path.parent
+
+
+class ObjectStore(Store):
+    """S3 through fsspec, whose client retries transient errors."""
+
+    remote = True
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
+
+    @property
+    def fs(self) -> Any:
+        import fsspec
+
+        try:
+            # fsspec keeps one client per set of options, so this is a look-up.
+            return fsspec.filesystem("s3", **{**self._options, "use_listings_cache": False})
+        except ImportError:
+            raise JobError("s3:// paths need s3fs. Install mahalpipe with its `s3` extra.") from None
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            info = self.fs.info(path)
+        except FileNotFoundError:
+            return None
+        return _object_stat(info) if info["type"] == "file" else None
+
+    def is_folder(self, path: str) -> bool:
+        return bool(self.fs.isdir(path))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return [name.rpartition("/")[2] for name in self.fs.ls(folder) if name[-1] != "/"]
+        except FileNotFoundError:
+            return []
+
+    def walk(self, folder: str, enter: Callable[[str], bool] = lambda _: True) -> dict[str, Stat]:
+        root = folder.partition("://")[2] + "/"
+        found = {}
+        for key, info in self.fs.find(folder, detail=True).items():
+            name = key[len(root) :]
+            folders = (name[:at] for at, character in enumerate(name) if character == "/")
+            if name and not name.endswith("/") and all(map(enter, folders)):
+                found[name] = _object_stat(info)
+        return found
+
+    def canonical(self, path: str) -> str:
+        return path
+
+    def open(self, path: str, streaming: bool = False) -> IO[bytes]:
+        return self.fs.open(path, cache_type="readahead" if streaming else "none", block_size=1 << 23)
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return self.fs.cat_file(path)
+        except FileNotFoundError:
+            return None
+
+    def read_end(self, path: str, size: int, length: int) -> bytes:
+        return self.fs.cat_file(path, max(size - length, 0), size) if size else b""
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[str]:
+        # Streaming straight to the store would publish a short file after an error.
+        with tempfile.TemporaryDirectory(prefix="mahalpipe-") as folder:
+            yield f"{folder}/draft"
+            self.fs.put_file(f"{folder}/draft", path)
+
+    def write(self, path: str, data: bytes) -> None:
+        self.fs.pipe_file(path, data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write only if nothing is there, and say whether that was so."""
+        try:
+            self.fs.pipe_file(path, data, mode="create")
+        except FileExistsError:
+            return False
+        return True
+
+    def move(self, source: str, target: str) -> None:
+        self.fs.cp_file(source, target)
+        self.delete(source)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(path)
+
+    def prune(self, folder: str, top: str) -> None:
+        """An object store has no empty folders."""
+
+
+def _object_stat(info: Mapping[str, Any]) -> Stat:
+    return Stat(info["size"], info.get("ETag", "").strip('"'))
