@@ -1,0 +1,88 @@
+"""Between Arrow and NumPy by way of buffers. PyArrow's own conversions import pandas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mahalpipe.stats.arrays import Mask
+
+_DTYPES = {
+    pa.from_numpy_dtype(dtype): np.dtype(dtype)
+    for dtype in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")
+}
+
+
+def value_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def is_number(kind: pa.DataType) -> bool:
+    kind = value_type(kind)
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(check(kind) for check in checks)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return value_type(kind) in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def resolution(kind: pa.DataType) -> float:
+    """The relative rounding error of a value of this type, once it is a float64."""
+    return {pa.float16(): 2.0**-10, pa.float32(): 2.0**-23}.get(value_type(kind), 2.0**-52)
+
+
+def numbers(array: pa.Array, null: float = np.nan) -> NDArray[Any]:
+    """A read-only view where the type allows it and nothing is null."""
+    dtype = _DTYPES.get(array.type)
+    if dtype is None:
+        array, dtype = array.cast(pa.float64(), safe=False), np.dtype(np.float64)
+    if not (length := len(array)):
+        return np.zeros(0, dtype)
+    validity, data = array.buffers()
+    values = np.frombuffer(data, dtype, length, array.offset * dtype.itemsize)
+    return np.where(_bits(validity, array), values, null) if array.null_count else values
+
+
+def truths(array: pa.Array) -> Mask:
+    """Null counts as false."""
+    if array.null_count == len(array):
+        return np.zeros(len(array), bool)
+    validity, data = array.buffers()
+    return _bits(data, array) & _bits(validity, array) if array.null_count else _bits(data, array)
+
+
+def _bits(buffer: pa.Buffer, array: pa.Array) -> Mask:
+    skipped, offset = divmod(array.offset, 8)
+    packed = np.frombuffer(buffer, np.uint8)[skipped:]
+    return np.unpackbits(packed, count=offset + len(array), bitorder="little")[offset:].view(bool)
+
+
+def to_arrow(values: NDArray[Any], valid: Mask | None = None) -> pa.Array:
+    """Numbers or booleans, null where not `valid`."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    validity = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    buffers = [validity, pa.py_buffer(np.ascontiguousarray(data))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def text_array(texts: Sequence[str | None]) -> pa.Array:
+    encoded = [b"" if text is None else text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    validity = np.packbits(np.array([text is not None for text in texts], bool), bitorder="little")
+    buffers = map(pa.py_buffer, (validity, offsets, b"".join(encoded)))
+    return pa.Array.from_buffers(pa.string(), len(texts), list(buffers))
+
+
+def nulled(array: pa.Array, missing: Mask) -> pa.Array:
+    return array.take(to_arrow(np.arange(len(array)), ~missing)) if missing.any() else array
+
+
+def one_batch(table: pa.Table) -> pa.RecordBatch:
+    arrays = [
+        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        for column in table.columns
+    ]
+    return pa.RecordBatch.from_arrays(arrays, schema=table.schema)

@@ -1,0 +1,247 @@
+"""A unit's rows as batches: filtered, with codes for missing values applied, features at hand."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mahalpipe.model.fitted import Feature, Key
+from mahalpipe.sources.arrow import (
+    is_number,
+    is_text,
+    nulled,
+    numbers,
+    text_array,
+    to_arrow,
+    truths,
+    value_type,
+)
+from mahalpipe.sources.catalog import Catalog
+from mahalpipe.sources.parquet import ReadRequest
+from mahalpipe.sources.partitions import partition_values
+from mahalpipe.sources.units import Piece, Unit
+from mahalpipe.stats import sampling
+from mahalpipe.stats.arrays import Floats, Ints, Mask
+
+if TYPE_CHECKING:
+    from mahalpipe.sources.expressions import Expression
+
+NullValues = list[str] | dict[str, list[str]] | None
+BATCH_ROWS = 1 << 17
+
+
+def bind(text: str, key: str, catalog: Catalog, condition: bool = False) -> "Expression":
+    from mahalpipe.sources.expressions import Expression
+
+    return Expression.bind(text, key, catalog, condition)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reader:
+    """How one pass turns any unit of an input into batches."""
+
+    features: tuple["str | Expression", ...]
+    resolution: Floats  # (n_features,): the rounding of each one's coarsest stored type
+    null_values: dict[str, list[str]]
+    where: "Expression | None"
+    request: ReadRequest
+
+    @classmethod
+    def for_catalog(
+        cls,
+        catalog: Catalog,
+        features: Sequence[Feature],
+        null_values: NullValues = None,
+        where: "Expression | None" = None,
+        keys: Sequence[str] = (),
+        others: Sequence[str] = (),
+        carried: Sequence[str] = (),
+    ) -> "Reader":
+        """`keys` are read to group rows by, `others` for the pass's own use."""
+        bound: list[str | Expression] = []
+        for name, expression in features:
+            if expression is None:
+                catalog.require_number(name, "features")
+            bound.append(bind(expression, f"features.{name}", catalog) if expression else name)
+        inputs = [[each] if isinstance(each, str) else list(each.stored) for each in bound]
+        resolution = np.array([max(map(catalog.resolution, names)) for names in inputs])
+        sources = [name for names in inputs for name in names]
+        if isinstance(null_values, list):
+            null_values = dict.fromkeys(sources, null_values)
+
+        plain = dict.fromkeys([*carried, *sources, *(where.stored if where else ()), *others])
+        in_files = [name for name in plain | dict.fromkeys(keys) if name not in catalog.partition_keys]
+        coded = [
+            name
+            for name in keys
+            if name in in_files and name not in plain and _text_everywhere(catalog, name)
+        ]
+        unsized = [name for name in carried if not pa.types.is_primitive(catalog.type_of(name))]
+        batch_rows = int(np.clip((1 << 22) // max(len(sources), len(carried)), 2048, BATCH_ROWS))
+        request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
+        return cls(tuple(bound), resolution, null_values or {}, where, request)
+
+    def with_request(self, **changes: Any) -> "Reader":
+        return replace(self, request=replace(self.request, **changes))
+
+    def batches(self, unit: Unit) -> Iterator["Batch"]:
+        start = 0
+        for table in unit.read(self.request):
+            batch = Batch(self, unit, table, start)
+            start += len(table)
+            if self.where is not None and not (kept := batch.meets(self.where)).all():
+                table = filtered(table, kept)
+                batch = Batch(self, unit, table, batch.start, np.flatnonzero(kept))
+            if len(table):
+                yield batch
+
+
+def _text_everywhere(catalog: Catalog, name: str) -> bool:
+    return all(name in each.names and is_text(each.field(name).type) for _, each in catalog.schemas)
+
+
+def filtered(table: pa.RecordBatch, kept: Mask) -> pa.RecordBatch:
+    return table.filter(to_arrow(kept))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    reader: Reader
+    unit: Unit
+    table: pa.RecordBatch  # as stored
+    start: int  # where in the unit it begins
+    kept: Ints | None = None  # the rows from there that `where` left, if it took any
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def features(self) -> list[NDArray[Any]]:
+        """One array per feature, with NaN for nulls."""
+        return [
+            self.numbers(each) if isinstance(each, str) else numbers(self._evaluate(each))
+            for each in self.reader.features
+        ]
+
+    def numbers(self, name: str) -> NDArray[Any]:
+        values = numbers(self.stored(name))
+        if codes := self.reader.null_values.get(name):
+            return np.where(_is_code(values, codes, self.stored(name).type), np.nan, values)
+        return values
+
+    def stored(self, name: str) -> pa.Array:
+        """All null where this file lacks the column."""
+        folder = partition_values(self.unit.partition)
+        if name in folder:
+            return pa.repeat(text_array([folder[name]])[0], len(self))
+        place = self.table.schema.get_field_index(name)
+        return self.table.column(place) if place >= 0 else pa.nulls(len(self))
+
+    def meets(self, condition: "Expression") -> Mask:
+        return truths(self._evaluate(condition))
+
+    def _evaluate(self, expression: "Expression") -> pa.Array:
+        columns = {name: self._without_codes(name, self.stored(name)) for name in expression.stored}
+        return expression.evaluate(columns, len(self), self.place(0))
+
+    def _without_codes(self, name: str, array: pa.Array) -> pa.Array:
+        codes = self.reader.null_values.get(name)
+        if not codes:
+            return array
+        if is_number(array.type):
+            return nulled(array, _is_code(numbers(array), codes, array.type))
+        import pyarrow.compute as pc
+
+        return nulled(array, truths(pc.is_in(array.cast(pa.string()), text_array(codes))))
+
+    def keys(self, names: Sequence[str]) -> tuple[list[Key], Ints]:
+        """The distinct values of these columns, and each row's place among them."""
+        texts, codes = self._encode(names[0])
+        keys: list[Key] = [(text,) for text in texts]
+        for name in names[1:]:
+            texts, inner = self._encode(name)
+            if len(keys) == 1 or len(texts) == 1:
+                keys, codes = [(*key, text) for key in keys for text in texts], codes + inner
+                continue
+            pairs = to_arrow(codes.astype(np.int64) * len(texts) + inner).dictionary_encode()
+            found = (divmod(pair, len(texts)) for pair in pairs.dictionary.to_pylist())
+            keys, codes = [(*keys[i], texts[j]) for i, j in found], numbers(pairs.indices)
+        return keys, codes
+
+    def _encode(self, name: str) -> tuple[list[str | None], Ints]:
+        folder = partition_values(self.unit.partition)
+        array = text_array([folder[name]]) if name in folder else self.stored(name)
+        if array.null_count == len(array):
+            return [None], np.zeros(len(self), np.intp)
+        coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
+        values = self._without_codes(name, coded.dictionary)
+        if pa.types.is_floating(values.type):
+            floats = numbers(values).astype(np.float64)
+            texts = [None if v != v else f"{v:.0f}" if v.is_integer() else str(v) for v in floats.tolist()]
+        else:
+            try:
+                texts = values.cast(pa.string()).to_pylist()
+            except pa.ArrowException:  # binary ids and the like
+                texts = [None if value is None else str(value) for value in values.to_pylist()]
+        codes = numbers(coded.indices.cast(pa.int64()), null=len(texts))
+        texts += [None] * (array.null_count > 0)
+        if texts.count(None) > 1:  # null, NaN and the codes for missing are one key
+            places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+            texts, codes = list(places), np.array([places[text] for text in texts])[codes]
+        return texts, np.zeros(len(self), np.intp) if name in folder else codes
+
+    def positions(self, rows: Ints | None = None) -> Ints:
+        """Where in the unit these rows (all, by default) lie."""
+        if rows is None:
+            rows = np.arange(len(self))
+        return self.start + (rows if self.kept is None else self.kept[rows])
+
+    def by_piece(self) -> Iterator[tuple[Piece, slice, Ints]]:
+        """Each file with rows here: which rows, and their numbers in that file."""
+        positions, start = self.positions(), 0
+        for piece in self.unit.pieces:
+            first, last = positions.searchsorted([start, start + piece.n_rows])
+            if last > first:
+                yield piece, slice(first, last), positions[first:last] + (piece.first_row - start)
+            start += piece.n_rows
+
+    def lots(self, purpose: str, seed: int, names: Mapping[str, str] | None = None) -> Floats:
+        """A fixed number in [0, 1) per row, from the seed, the file's name and the row number.
+
+        `names` gives files, by identity, the names that they had in another listing.
+        """
+        lots = np.empty(len(self))
+        for piece, rows, numbers_in_file in self.by_piece():
+            name = (names or {}).get(piece.identity, piece.name)
+            lots[rows] = sampling.uniform(sampling.stream(purpose, seed, name), numbers_in_file)
+        return lots
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """The file, and the row's number in it from 0."""
+        position = self.start + int(row if self.kept is None else self.kept[row])
+        for piece in self.unit.pieces:
+            if position < piece.n_rows:
+                break
+            position -= piece.n_rows
+        return piece.name, piece.first_row + position
+
+    def place(self, row: int) -> str:
+        return self.locate(row)[0]
+
+
+def _is_code(values: NDArray[Any], codes: list[str], kind: pa.DataType) -> Mask:
+    found = np.zeros(len(values), bool)
+    for code in codes:
+        # A code that is no number is a marker for CSV. One too large for the type matches nothing.
+        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+            number = float(code)
+            if pa.types.is_decimal(value_type(kind)):
+                found |= np.isclose(values, number, rtol=1e-15, atol=0)
+            else:
+                found |= values == (np.float16(number) if kind == pa.float16() else number)
+    return found

@@ -1,0 +1,96 @@
+"""The columns of an input, matched by name, with one type each across all its files."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
+
+from mahalpipe.errors import DataError, nearest
+from mahalpipe.sources.arrow import is_number, is_text, resolution, value_type
+
+
+@dataclass(frozen=True)
+class Catalog:
+    schemas: list[tuple[str, pa.Schema]]  # each distinct schema, with a file that has it
+    partition_keys: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _types(self) -> dict[str, dict[pa.DataType, str]]:
+        types: dict[str, dict[pa.DataType, str]] = {}
+        for path, schema in self.schemas:
+            for name, kind in zip(schema.names, schema.types, strict=True):
+                types.setdefault(name, {}).setdefault(kind, path)
+        return types | {key: {pa.string(): "the folder names"} for key in self.partition_keys}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._types)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._types
+
+    def stored_types(self, name: str) -> dict[pa.DataType, str]:
+        """Each type that the column has where it has values, with a file that stores it so."""
+        return {kind: path for kind, path in self._types[name].items() if kind != pa.null()}
+
+    def require(self, name: str, key: str, everywhere: bool = True) -> None:
+        """`key` is the job key that names the column."""
+        if name in self.partition_keys:
+            return
+        if name not in self:
+            raise DataError(
+                f"{self.schemas[0][0]} has no column `{name}`, which `{key}` names. "
+                + nearest(name, self.names)
+            )
+        for path, schema in self.schemas:
+            found = len(schema.get_all_field_indices(name))
+            if found > 1:
+                raise DataError(f"{path} has {found} columns named `{name}`. Rename them.")
+            if everywhere and not found:
+                raise DataError(
+                    f"{path} has no column `{name}`, which `{key}` names and other files have. "
+                    "Add it to that file, or leave the file out."
+                )
+
+    def require_number(self, name: str, key: str) -> None:
+        self.require(name, key)
+        for kind, path in self.stored_types(name).items():
+            if not is_number(kind):
+                raise DataError(
+                    f"`{name}` is {'text' if is_text(kind) else kind} in {path}, but `{key}` needs "
+                    "numbers. Leave it out, or derive a number with an expression such as "
+                    f"{{{name}_number: 'CAST(\"{name}\" AS DOUBLE)'}}."
+                )
+
+    def require_key(self, name: str, key: str, everywhere: bool = True) -> None:
+        self.require(name, key, everywhere)
+        for kind, path in self.stored_types(name).items():
+            if pa.types.is_nested(kind):
+                raise DataError(f"`{name}` is {kind} in {path}, but `{key}` needs plain values.")
+
+    def resolution(self, name: str) -> float:
+        return max(map(resolution, self.stored_types(name)), default=resolution(pa.float64()))
+
+    def type_of(self, name: str) -> pa.DataType:
+        """The narrowest type that holds the column's values from every file."""
+        stored = self.stored_types(name)
+        if len(stored) <= 1:
+            return next(iter(stored), pa.null())
+        kinds = list(dict.fromkeys(map(value_type, stored)))
+        if all(map(is_text, kinds)):
+            return pa.string() if kinds == [pa.string()] else pa.large_string()
+        if all(map(is_number, kinds)):
+            if any(map(pa.types.is_floating, kinds)):
+                return pa.float64()
+            if pa.uint64() in kinds and any(map(pa.types.is_signed_integer, kinds)):
+                return pa.decimal128(20, 0)
+            kinds = [kind for kind in kinds if kind != pa.bool_()] or kinds
+        try:
+            schemas = [pa.schema([(name, kind)]) for kind in kinds]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException:
+            found = " and ".join(f"{kind} in {path}" for kind, path in list(stored.items())[:3])
+            raise DataError(
+                f"`{name}` is {found}, and no type holds both. Rewrite the files with one type, or "
+                "leave the column out of `output.keep`."
+            ) from None

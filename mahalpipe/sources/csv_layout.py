@@ -1,0 +1,163 @@
+"""Finding a CSV file's header row and separator from the columns that the job names."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import islice
+
+import pyarrow as pa
+
+from mahalpipe.errors import DataError, listed
+from mahalpipe.job.schema import Csv
+from mahalpipe.sources.csv_values import MARKERS
+from mahalpipe.sources.listing import SourceFile
+
+HEADER_WITHIN_ROWS = 100
+_SAMPLE_ROWS = 1_000
+_HEAD_CHARACTERS = 1 << 21
+_NUMBER = re.compile(r"[-+\u2212]?[\d.,' \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)?|true|false", re.I)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job asks of a CSV file's columns."""
+
+    numbers: tuple[str, ...]  # features, their patterns, and the weight
+    computed: tuple[str, ...] = ()  # used in expressions
+    keys: tuple[str, ...] = ()  # groups
+    label: str | None = None
+    others: tuple[str, ...] = ()
+    keep_all: bool = True
+    null_values: list[str] | dict[str, list[str]] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        label = [self.label] if self.label else []
+        return [*self.numbers, *self.computed, *self.keys, *label, *self.others]
+
+    def codes(self, name: str) -> list[str]:
+        codes = self.null_values
+        return (codes.get(name) if isinstance(codes, dict) else codes) or []
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header_lines: int  # lines up to the first row of data
+    names: list[str]  # spelled as the job spells them
+    unnamed: list[str]
+    numeric: list[str]  # the columns that must hold numbers
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
+
+
+@contextmanager
+def open_bytes(file: SourceFile) -> Iterator[pa.NativeFile]:
+    raw = file.store.open(file.path, streaming=True) if file.store.remote else pa.OSFile(file.path)
+    with raw, pa.input_stream(raw, "gzip" if file.path.lower().endswith(".gz") else None) as stream:
+        yield stream
+
+
+@contextmanager
+def open_text(file: SourceFile, encoding: str) -> Iterator[io.TextIOWrapper]:
+    try:
+        with open_bytes(file) as stream:
+            yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline="")
+    except UnicodeError:
+        raise wrong_encoding(file, encoding) from None
+
+
+def wrong_encoding(file: SourceFile, encoding: str) -> DataError:
+    return DataError(
+        f"{file.path} is not {encoding} text. Set `csv.encoding` under `input` (such as cp1252, "
+        "gbk or utf-16), or save the file as UTF-8."
+    )
+
+
+def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
+    with open_text(file, settings.encoding) as text:
+        head = text.read(_HEAD_CHARACTERS)
+    if "\0" in head:
+        raise wrong_encoding(file, settings.encoding)
+    spellings = {folded(name): name for name in needs.names}
+    patterns = [name for name in spellings if re.search(r"[*?\[]", name)]
+
+    def is_wanted(cell: str) -> bool:
+        name = folded(cell)
+        if name in spellings or not name or _NUMBER.fullmatch(cell.strip()):
+            return name in spellings
+        return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    candidates = []
+    for separator in settings.separator or ",;\t|":
+        rows = list(islice(_records(head, separator), _SAMPLE_ROWS))
+        widths = Counter(len(cells) for _, cells in rows)
+        for place, (_, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
+            fit = (sum(map(is_wanted, cells)), widths[len(cells)] * 2 > len(rows), len(cells))
+            candidates.append(((*fit, widths[len(cells)], -place), separator, rows, place))
+    if not candidates:
+        raise DataError(f"{file.path} is empty: it has no header row. Remove it.")
+    fit, separator, rows, place = max(candidates, key=lambda candidate: candidate[0])
+    if not fit[0]:
+        raise DataError(
+            f"{file.path} has no header row that names any of {listed(needs.names)} in its first "
+            f"{HEADER_WITHIN_ROWS} rows. It starts with {head.strip().splitlines()[0][:80]!r}. Check "
+            "the names, or set `csv.separator` or `csv.encoding`."
+        )
+
+    line, header = rows[place]
+    names = _spell(header, spellings, patterns)
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise DataError(f"{file.path}, line {line}: two columns are named `{repeated[0]}`. Rename one.")
+    sample = [cells for _, cells in rows[place + 1 :] if len(cells) == len(names)]
+    numeric = [
+        name
+        for at, name in enumerate(names)
+        if header[at].strip() and _is_numeric(name, [cells[at].strip() for cells in sample], needs)
+    ]
+    unnamed = [name for name, cell in zip(names, header, strict=True) if not cell.strip()]
+    return Layout(separator, line, names, unnamed, numeric)
+
+
+def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line that it ends on."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+    except csv.Error:  # an endless cell: the wrong separator, or a fault that the full read reports
+        return
+
+
+def _spell(header: list[str], spellings: dict[str, str], patterns: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in header]
+    names = []
+    for place, cell in enumerate(cells, 1):
+        name = spellings.get(folded(cell), cell)
+        if name != cell and (name in cells or cell in spellings.values()):
+            name = cell  # the file has both spellings, so they are different columns
+        for pattern in (spellings[each] for each in patterns):
+            if not fnmatchcase(name, pattern) and folded(name) not in spellings:
+                forms = (folded(name), folded(name).upper(), folded(name).capitalize())
+                name = next((form for form in forms if fnmatchcase(form, pattern)), name)
+        names.append(name or f"column_{place}")
+    return names
+
+
+def _is_numeric(name: str, cells: list[str], needs: Needs) -> bool:
+    """Judged by most cells, so that stray text is an error rather than a lost feature."""
+    if name in needs.numbers:
+        return True
+    if name in needs.keys or name == needs.label:
+        return False
+    values = [cell for cell in cells if cell.lower() not in MARKERS and cell not in needs.codes(name)]
+    if name in needs.computed and any(re.match(r"0\d", cell) for cell in values):
+        return False
+    wanted = name in needs.computed or any(fnmatchcase(name, each) for each in needs.numbers)
+    return wanted and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in values) >= len(values)

@@ -1,0 +1,130 @@
+"""Reading the text of CSV cells as numbers, without guessing and without losing a spelling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from mahalpipe.sources.arrow import nulled, text_array, truths
+from mahalpipe.stats.arrays import Mask
+
+MARKERS = ["", "na", "n/a", "#n/a", "#na", "<na>", "nan", "null", "none", "\\n"]
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
+# 1,234 or 1.234: three decimals, or a thousand.
+AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
+_GROUPS = {".": "[, '\u00a0\u202f]", ",": "[. '\u00a0\u202f]"}
+
+
+class NotANumberError(ValueError):
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def matching(cells: pa.Array, pattern: str) -> Mask:
+    import pyarrow.compute as pc
+
+    return truths(pc.match_substring_regex(cells, pattern))
+
+
+def cleaned(cells: pa.Array, codes: Sequence[str] = ()) -> pa.Array:
+    """Trimmed, with the usual markers and the job's own codes as nulls."""
+    import pyarrow.compute as pc
+
+    cells = pc.utf8_trim_whitespace(cells)
+    markers = text_array([*MARKERS, *(code.lower() for code in codes)])
+    return nulled(cells, truths(pc.is_in(pc.ascii_lower(cells), markers)))
+
+
+def decimal_mark(cells: pa.Array) -> str | None:
+    """The mark that some cell shows to be the decimal one."""
+    for mark in ".,":
+        other = _GROUPS[mark]
+        decimal = matching(cells, rf"^\s*[-+]?(\d*|\d{{1,3}}({other}\d{{3}})+)[{mark}]\d+([eE].*)?\s*$")
+        if (decimal & ~matching(cleaned(cells), AMBIGUOUS % mark)).any():
+            return mark
+    return None
+
+
+def parse_numbers(cells: pa.Array, mark: str, stated: bool, codes: Sequence[str]) -> pa.Array:
+    """Unless the decimal mark was `stated`, a lone other mark is not taken to group thousands."""
+    import pyarrow.compute as pc
+
+    if mark == ".":
+        try:
+            return cells.cast(pa.float64())
+        except pa.ArrowInvalid:
+            pass
+    cells = pc.replace_substring(cleaned(cells, codes), "\u2212", "-")
+    other = "," if mark == "." else "."
+    if mark == "." or truths(pc.match_substring(cells, other)).any():
+        grouped = matching(cells, rf"^[-+]?[1-9]\d{{0,2}}({_GROUPS[mark]}\d{{3}})+([{mark}]\d*)?$")
+        if not stated:
+            grouped &= ~matching(cells, AMBIGUOUS % other)
+        if (stray := truths(pc.match_substring(cells, other)) & ~grouped).any():
+            raise NotANumberError(int(stray.argmax()))
+    cells = pc.replace_substring(pc.replace_substring(cells, other, ""), mark, ".")
+    try:
+        return cells.cast(pa.float64())
+    except pa.ArrowInvalid:
+        pass
+    for pattern, value in ((r"(?i)^true$", "1"), (r"(?i)^false$", "0")):
+        cells = pc.replace_substring_regex(cells, pattern, value)
+    spaced = r"(\d)[ '\x{00a0}\x{202f}](\d{3})\b"
+    for _ in range(5):
+        cells = pc.replace_substring_regex(cells, spaced, r"\1\2")
+    if (bad := truths(cells.is_valid()) & ~matching(cells, _NUMBER)).any():
+        raise NotANumberError(int(bad.argmax()))
+    return cells.cast(pa.float64())
+
+
+# From narrowest to widest. A carried column takes the first that spells all its values as given.
+KINDS = {"empty": pa.null(), "integer": pa.int64(), "float": pa.float64(), "text": pa.string()}
+
+
+def widest(*kinds: str) -> str:
+    return max(kinds, key=list(KINDS).index)
+
+
+def lossless_kind(cells: pa.Array, at_least: str, mark: str) -> str:
+    import pyarrow.compute as pc
+
+    if at_least == "text" or cells.null_count == len(cells):
+        return at_least
+    if at_least != "float" and _spelled_as(cells, pa.int64()):
+        return "integer"
+    cells = cleaned(cells)
+    if at_least != "float" and _spelled_as(cells, pa.int64()):
+        return "integer"
+    if truths(pc.match_substring(cells, "," if mark == "." else ".")).any():
+        return "text"
+    cells = pc.replace_substring_regex(pc.replace_substring(cells, mark, "."), r"\.0$", "")
+    return "float" if _spelled_as(cells, pa.float64()) else "text"
+
+
+def _spelled_as(cells: pa.Array, kind: pa.DataType) -> bool:
+    try:
+        return bool(cells.cast(kind).cast(pa.string()).equals(cells))
+    except pa.ArrowInvalid:
+        return False
+
+
+def typed_columns(batch: pa.RecordBatch, types: dict[str, pa.DataType]) -> pa.RecordBatch:
+    """Gives the text columns of a converted file the types that all its fellows agreed on."""
+    import pyarrow.compute as pc
+
+    for place, name in enumerate(batch.schema.names):
+        cells, kind = batch.column(place), types.get(name, pa.string())
+        if cells.type != pa.string() or kind == pa.string():
+            continue
+        try:
+            values = pa.nulls(len(cells)) if kind == pa.null() else cells.cast(kind)
+        except pa.ArrowInvalid:
+            values = pc.replace_substring(cleaned(cells), ",", ".").cast(kind)
+        batch = batch.set_column(place, name, values)
+    return batch
+
+
+def blank_rows(batch: pa.RecordBatch) -> Mask:
+    if not all(column.null_count for column in batch.columns):
+        return np.zeros(len(batch), bool)
+    return np.logical_and.reduce([truths(column.is_null()) for column in batch.columns])

@@ -1,0 +1,59 @@
+"""From the job's `features` to the input's columns."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from mahalpipe.errors import DataError, JobError, listed
+from mahalpipe.job.schema import MAX_FEATURES
+from mahalpipe.model.fitted import Feature
+from mahalpipe.sources.arrow import is_number
+from mahalpipe.sources.catalog import Catalog
+
+
+def is_pattern(text: str) -> bool:
+    return any(character in text for character in "*?[")
+
+
+def resolve_features(
+    entries: Sequence[str | dict[str, str]], catalog: Catalog, reserved: Collection[str | None]
+) -> tuple[Feature, ...]:
+    """Patterns take numeric columns in the input's order, but never the `reserved` ones."""
+    stated = [entry if isinstance(entry, str) else next(iter(entry)) for entry in entries]
+    if repeated := [name for name, times in Counter(stated).items() if times > 1]:
+        raise JobError(f"`features` names `{repeated[0]}` twice. Remove one.")
+    features: dict[str, Feature] = {}
+    for entry, name in zip(entries, stated, strict=True):
+        if isinstance(entry, dict):
+            features[name] = Feature(name, entry[name])
+        elif name in catalog or not is_pattern(name):
+            if name in reserved:
+                raise JobError(f"`{name}` is the label, a group or the weight. Remove it from `features`.")
+            features[name] = Feature(name)
+        else:
+            for match in _matches(name, catalog, reserved):
+                features.setdefault(match, Feature(match))
+    if len(features) > MAX_FEATURES:
+        raise JobError(
+            f"`features` takes {len(features):,} columns, and the limit is {MAX_FEATURES:,}. "
+            "Narrow the patterns."
+        )
+    return tuple(features.values())
+
+
+def _matches(pattern: str, catalog: Catalog, reserved: Collection[str | None]) -> list[str]:
+    matches = [
+        name
+        for name in catalog.names
+        if fnmatchcase(name, pattern)
+        and name not in reserved
+        and not name.startswith("__index_level_")  # pandas' row index
+        # Numeric in any file: one that holds it as text is then an error, not a lost feature.
+        and any(map(is_number, catalog.stored_types(name)))
+    ]
+    if not matches:
+        raise DataError(
+            f"`{pattern}` in `features` matches no numeric column of {catalog.schemas[0][0]}. "
+            f"Its columns are: {listed(catalog.names, 12)}."
+        )
+    return matches

@@ -1,0 +1,129 @@
+"""Units: the pieces of work. They depend on the input alone, never on the workers."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
+
+import pyarrow as pa
+
+from mahalpipe.encoding import digest
+from mahalpipe.sources.csv_values import typed_columns
+from mahalpipe.sources.footers import ParquetSource
+from mahalpipe.sources.parquet import ReadRequest, coalesced, read_row_groups
+
+UNIT_ROWS = 1 << 20
+UNIT_BYTES = 1 << 28
+# A folder with this few files gets a unit per file, so that a new file disturbs no other.
+PACK_ABOVE_FILES = 32
+_FILES_PER_PACK = 128
+
+
+class Piece(Protocol):
+    """Consecutive rows of one file or table."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def identity(self) -> str: ...
+    @property
+    def first_row(self) -> int: ...
+    @property
+    def n_rows(self) -> int: ...
+
+
+class Unit(Protocol):
+    @property
+    def partition(self) -> str: ...
+    @property
+    def pieces(self) -> Sequence[Piece]: ...
+    @property
+    def n_rows(self) -> int: ...
+    def read(self, request: ReadRequest) -> Iterator[pa.RecordBatch]:
+        """The requested columns that it has, in the types that they are stored in."""
+
+
+@dataclass(frozen=True, slots=True)
+class FilePiece:
+    source: ParquetSource
+    row_groups: range
+    first_row: int
+    n_rows: int
+    n_bytes: int
+
+    @property
+    def name(self) -> str:
+        return self.source.file.name
+
+    @property
+    def identity(self) -> str:
+        return self.source.identity
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class FileUnit:
+    pieces: tuple[FilePiece, ...]
+    n_rows: int
+    key: str  # changes when its rows may have
+    csv_types: dict[str, pa.DataType]
+
+    @property
+    def partition(self) -> str:
+        return self.pieces[0].source.file.partition
+
+    @property
+    def scopes(self) -> list[str]:
+        return list(dict.fromkeys(piece.source.file.scope for piece in self.pieces))
+
+    def read(self, request: ReadRequest) -> Iterator[pa.RecordBatch]:
+        batches = (
+            typed_columns(batch, self.csv_types) if piece.source.file.is_csv else batch
+            for piece in self.pieces
+            for batch in read_row_groups(piece.source, piece.row_groups, request)
+        )
+        return coalesced(batches, request.batch_rows)
+
+
+def split_into_units(
+    sources: list[ParquetSource], csv_types: dict[str, pa.DataType], across_scopes: bool = True
+) -> list[FileUnit]:
+    """Large files are split between row groups, and the small files of a folder are packed."""
+
+    def folder_of(source: ParquetSource) -> str:
+        return source.file.partition if across_scopes else source.file.scope
+
+    units = []
+    for _, members in groupby(sources, folder_of):
+        folder = list(members)
+        pieces = [piece for source in folder for piece in _split(source)]
+        packs = _pack(pieces) if len(folder) > PACK_ABOVE_FILES else ([each] for each in pieces)
+        for pack in packs:
+            key = digest([(each.name, each.identity, each.first_row, each.n_rows) for each in pack])
+            units.append(FileUnit(tuple(pack), sum(each.n_rows for each in pack), key, csv_types))
+    return units
+
+
+def _split(source: ParquetSource) -> Iterator[FilePiece]:
+    start = first_row = n_rows = n_bytes = 0
+    for place, (rows, size) in enumerate(source.row_groups):
+        if n_rows and (n_rows + rows > UNIT_ROWS or n_bytes + size > UNIT_BYTES):
+            yield FilePiece(source, range(start, place), first_row, n_rows, n_bytes)
+            start, first_row, n_rows, n_bytes = place, first_row + n_rows, 0, 0
+        n_rows, n_bytes = n_rows + rows, n_bytes + size
+    yield FilePiece(source, range(start, len(source.row_groups)), first_row, n_rows, n_bytes)
+
+
+def _pack(pieces: list[FilePiece]) -> Iterator[list[FilePiece]]:
+    pack: list[FilePiece] = []
+    n_rows = n_bytes = 0
+    for piece in pieces:
+        # Cuts that depend on the name stay where they are when other files come and go.
+        cut = zlib.crc32(piece.name.encode(errors="replace")) % _FILES_PER_PACK == 0
+        full = n_rows + piece.n_rows > UNIT_ROWS or n_bytes + piece.n_bytes > UNIT_BYTES
+        if pack and (cut or full):
+            yield pack
+            pack, n_rows, n_bytes = [], 0, 0
+        pack.append(piece)
+        n_rows, n_bytes = n_rows + piece.n_rows, n_bytes + piece.n_bytes
+    yield pack
