@@ -86,6 +86,15 @@ class Reader:
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
         return cls(tuple(bound), resolution, null_values or {}, where, request)
 
+    @property
+    def fingerprint(self) -> object:
+        """Everything here that can change what a batch holds."""
+
+        def spelled(each: "str | Expression | None") -> object:
+            return each if isinstance(each, str | None) else (each.text, str(each.read_as))
+
+        return [*map(spelled, self.features)], self.null_values, spelled(self.where)
+
     def with_request(self, **changes: Any) -> "Reader":
         return replace(self, request=replace(self.request, **changes))
 
@@ -147,7 +156,7 @@ class Batch:
 
     def _evaluate(self, expression: "Expression") -> pa.Array:
         columns = {name: self._without_codes(name, self.stored(name)) for name in expression.stored}
-        return expression.evaluate(columns, len(self), self.place(0))
+        return expression.evaluate(columns, len(self), self.locate(0)[0])
 
     def _without_codes(self, name: str, array: pa.Array) -> pa.Array:
         codes = self.reader.null_values.get(name)
@@ -231,7 +240,8 @@ class Batch:
         return piece.name, piece.first_row + position
 
     def place(self, row: int) -> str:
-        return self.locate(row)[0]
+        name, number = self.locate(row)
+        return f"{name}, row {number + 1:,}"
 
 
 def _is_code(values: NDArray[Any], codes: list[str], kind: pa.DataType) -> Mask:

@@ -47,12 +47,12 @@ def file_names(units: Sequence[Unit]) -> set[str]:
 class Planner:
     """Plans the inputs of one run, reading each footer once."""
 
-    def __init__(self, convert: Converter, across_scopes: bool = True) -> None:
-        self._convert, self._across_scopes = convert, across_scopes
+    def __init__(self, convert: Converter) -> None:
+        self._convert = convert
         self._footers: dict[tuple[str, str], tuple[ParquetSource, pa.Schema]] = {}
         self._schemas: dict[bytes, pa.Schema] = {}
 
-    def plan(self, listing: Listing, source: Source, key: str) -> Dataset[FileUnit]:
+    def plan(self, listing: Listing, source: Source, key: str, across_scopes: bool = True) -> Dataset[FileUnit]:
         """`key` is the job key of the source: `input` or `train`."""
         files, keys = listing.files, listing.partition_keys
         if source.where and keys:
@@ -70,7 +70,7 @@ class Planner:
         footers = self._read(files or listing.files[-1:], source)
         catalog, csv_types, warnings = _catalog(footers, keys)
         sources = [found for found, _ in footers] if files else []
-        units = split_into_units(sources, csv_types, self._across_scopes)
+        units = split_into_units(sources, csv_types, across_scopes)
         where = bind(source.where, f"{key}.where", catalog, True) if source.where else None
         return Dataset(listing.label, catalog, units, where, listing.warnings + warnings)
 

@@ -38,7 +38,6 @@ class SourceFile:
 class Listing:
     label: str  # the input, for messages
     files: list[SourceFile]
-    roots: list[str]  # the folders that were searched, and the files named outright
     warnings: list[str]
 
     @property
@@ -73,9 +72,23 @@ def list_files(source: Source) -> Listing:
 
     ordered = sorted(files.values(), key=lambda file: file.partition + "/")
     _check_layout(ordered)
-    roots = [f"{folder}/{name}" if isinstance(name, str) else folder for folder, name in located]
     warning = f"Skipped as neither Parquet nor CSV: {listed(skipped, 3)}."
-    return Listing(listed(paths, 3), ordered, roots, [warning] if skipped else [])
+    return Listing(listed(paths, 3), ordered, [warning] if skipped else [])
+
+
+def overlapping_path(source: Source, folder: str) -> str | None:
+    """A path of the source that lies in `folder`, or that would take in files written there."""
+    for path in source.path or []:
+        store = store_for(path, source.storage_options)
+        root, pattern = _locate(store, path)
+        if isinstance(pattern, str):
+            root, pattern = f"{root}/{pattern}", []
+        root = store.canonical(root).rstrip("/") + "/"
+        if root.startswith(folder + "/"):
+            return path
+        if folder.startswith(root) and _glob(folder[len(root) :].split("/"), pattern, True):
+            return path
+    return None
 
 
 def _locate(store: Store, path: str) -> tuple[str, str | list[str]]:

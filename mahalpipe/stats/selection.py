@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mahalpipe.stats.arrays import Floats, Ints
+from mahalpipe.stats.counts import Counts, bin_edges, log_bins
 
 
 def leading(scores: Floats, k: int) -> Ints:
@@ -41,8 +42,7 @@ class Top:
         return float(least), int(self.positions[self.scores == least].max())
 
 
-# A float's leading bits are a logarithmic scale. Twelve bits of fraction make bins 0.02% wide.
-_DROPPED_BITS = 40
+_FDR_BITS = 12  # bins 0.02% wide
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,23 +51,19 @@ class PValueCounts:
 
     rate: float
     total: int
-    bins: Ints
-    counts: Floats
+    counts: Counts
 
     @classmethod
     def from_p_values(cls, rate: float, p_values: Floats) -> "PValueCounts":
         small = np.maximum(p_values[p_values <= rate], 1e-20)
-        bins, counts = np.unique(small.view(np.int64) >> _DROPPED_BITS, return_counts=True)
-        return cls(rate, len(p_values), bins, counts.astype(np.float64))
+        return cls(rate, len(p_values), Counts.of(log_bins(small, _FDR_BITS)))
 
     def merge(self, other: "PValueCounts") -> "PValueCounts":
-        bins, places = np.unique(np.concatenate([self.bins, other.bins]), return_inverse=True)
-        counts = np.bincount(places, np.concatenate([self.counts, other.counts]), len(bins))
-        return PValueCounts(self.rate, self.total + other.total, bins, counts.astype(np.float64))
+        return PValueCounts(self.rate, self.total + other.total, self.counts.merge(other.counts))
 
     def cutoff(self) -> float:
         """The largest p-value to flag (Benjamini and Hochberg, 1995). Each bin counts at its
         upper edge, so rounding can only flag fewer."""
-        edges = ((self.bins + 1) << _DROPPED_BITS).view(np.float64)
-        line = np.cumsum(self.counts) * self.rate / max(self.total, 1)
+        edges = bin_edges(self.counts.values + 1, _FDR_BITS)
+        line = np.cumsum(self.counts.counts) * self.rate / max(self.total, 1)
         return float(line[edges <= line].max(initial=0.0))
