@@ -129,7 +129,9 @@ class ObjectStore(Store):
             # fsspec keeps one client per set of options, so this is a look-up.
             return fsspec.filesystem("s3", **{**self._options, "use_listings_cache": False})
         except ImportError:
-            raise JobError("s3:// paths need s3fs. Install mahalpipe with its `s3` extra.") from None
+            raise JobError(
+                "s3:// paths need s3fs. Install mahalpipe with its `s3` extra."
+            ) from None
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -161,7 +163,9 @@ class ObjectStore(Store):
         return path
 
     def open(self, path: str, streaming: bool = False) -> IO[bytes]:
-        return self.fs.open(path, cache_type="readahead" if streaming else "none", block_size=1 << 23)
+        return self.fs.open(
+            path, cache_type="readahead" if streaming else "none", block_size=1 << 23
+        )
 
     def read(self, path: str) -> bytes | None:
         try:

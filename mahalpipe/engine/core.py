@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 from mahalpipe.engine.blas import single_threaded_blas
+from mahalpipe.engine.progress import Progress
 from mahalpipe.errors import JobError
 from mahalpipe.job.schema import EngineSettings
 from mahalpipe.storage import Store
@@ -16,16 +17,6 @@ S = TypeVar("S")
 
 # The interpreter with our libraries loaded, before any data.
 PROCESS_BYTES = 170_000_000
-
-
-class Progress:
-    """Hears of each pass. This one says nothing."""
-
-    def start(self, title: str, total_rows: int) -> None: ...
-
-    def advance(self, rows: int) -> None: ...
-
-    def finish(self) -> None: ...
 
 
 @cache
@@ -82,7 +73,7 @@ class Engine:
         fitting = (self.limit_bytes - fixed) // max(each, 1)
         if fitting < 1:
             raise self.over_budget("One unit of this job needs", fixed + each)
-        at_once = min(fitting, n_units)
+        at_once = min(fitting, max(n_units, 1))
         if n_units > 1 and self._client is None:
             from dask.system import CPU_COUNT
 
@@ -120,7 +111,9 @@ class Engine:
             if len(units) == 1 and self._client is None:  # a graph of one task
                 result = summarise(units[0])
             else:
-                result = self._run(units, summarise, merge, at_once, lambda at: progress.advance(rows[at]))
+                result = self._run(
+                    units, summarise, merge, at_once, lambda at: progress.advance(rows[at])
+                )
             progress.finish()
             return result
         except BaseException:

@@ -34,7 +34,7 @@ def model_files(model: FittedModel, name: str = "model.json") -> dict[str, bytes
         return plain(value)
 
     body = {key: encode(value, key) for key, value in field_values(model).items() if key != "keys"}
-    body["features"] = [f.name if f.expression is None else dict([f]) for f in model.features]
+    body["features"] = model.feature_entries
     arrays = f"{PurePosixPath(name).stem}-{model.model_id}.npz" if large else None
     document = {
         "format": "mahalpipe-model",
@@ -45,7 +45,9 @@ def model_files(model: FittedModel, name: str = "model.json") -> dict[str, bytes
         **body,
         "keys": model.keys,
     }
-    lines = (f' "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in document.items())
+    lines = (
+        f' "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in document.items()
+    )
     files = {}
     if arrays:
         buffer = io.BytesIO()

@@ -46,6 +46,11 @@ class FittedModel:
         return [feature.name for feature in self.features]
 
     @property
+    def feature_entries(self) -> list[str | dict[str, str]]:
+        """The features as a job lists them."""
+        return [name if text is None else {name: text} for name, text in self.features]
+
+    @property
     def group_by(self) -> list[str]:
         return self.settings["group_by"]
 

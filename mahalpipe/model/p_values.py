@@ -24,7 +24,9 @@ class Law:
         gaussians = model.gaussians
         count, dof = gaussians.count, np.broadcast_to(gaussians.dof, gaussians.count.shape)
         exact = np.zeros(len(count), bool)
-        plain = model.settings["model.estimator"] == "sample" and not model.settings["model.weights"]
+        plain = (
+            model.settings["model.estimator"] == "sample" and not model.settings["model.weights"]
+        )
         if setting == "exact" or (setting == "auto" and plain and model.classifier is None):
             exact = np.isfinite(dof) & (dof > gaussians.factor.rank)
         if setting == "auto":

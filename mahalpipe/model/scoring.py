@@ -143,4 +143,8 @@ def _classify(
             if table is not None:
                 table[:, rows] = scores * best
         confidence[rows] = best
-    return codes, confidence if has_posterior or isinstance(classifier, SvmClassifier) else None, table
+    return (
+        codes,
+        confidence if has_posterior or isinstance(classifier, SvmClassifier) else None,
+        table,
+    )

@@ -50,13 +50,14 @@ class Reader:
     null_values: dict[str, list[str]]
     where: "Expression | None"
     request: ReadRequest
+    used: frozenset[str]  # the columns that are not merely carried
 
     @classmethod
     def for_catalog(
         cls,
         catalog: Catalog,
         features: Sequence[Feature],
-        null_values: NullValues = None,
+        null_values: Sequence[NullValues] = (),
         where: "Expression | None" = None,
         keys: Sequence[str] = (),
         others: Sequence[str] = (),
@@ -71,11 +72,16 @@ class Reader:
         inputs = [[each] if isinstance(each, str) else list(each.stored) for each in bound]
         resolution = np.array([max(map(catalog.resolution, names)) for names in inputs])
         sources = [name for names in inputs for name in names]
-        if isinstance(null_values, list):
-            null_values = dict.fromkeys(sources, null_values)
+        codes: dict[str, list[str]] = {}
+        for stated in filter(None, null_values):
+            by_column = dict.fromkeys(sources, stated) if isinstance(stated, list) else stated
+            codes |= {name: sorted({*codes.get(name, ()), *new}) for name, new in by_column.items()}
 
-        plain = dict.fromkeys([*carried, *sources, *(where.stored if where else ()), *others])
-        in_files = [name for name in plain | dict.fromkeys(keys) if name not in catalog.partition_keys]
+        used = [*sources, *(where.stored if where else ()), *others]
+        plain = dict.fromkeys([*carried, *used])
+        in_files = [
+            name for name in plain | dict.fromkeys(keys) if name not in catalog.partition_keys
+        ]
         coded = [
             name
             for name in keys
@@ -84,7 +90,7 @@ class Reader:
         unsized = [name for name in carried if not pa.types.is_primitive(catalog.type_of(name))]
         batch_rows = int(np.clip((1 << 22) // max(len(sources), len(carried)), 2048, BATCH_ROWS))
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
-        return cls(tuple(bound), resolution, null_values or {}, where, request)
+        return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *keys]))
 
     @property
     def fingerprint(self) -> object:
@@ -97,6 +103,12 @@ class Reader:
 
     def with_request(self, **changes: Any) -> "Reader":
         return replace(self, request=replace(self.request, **changes))
+
+    def without_carried(self) -> "Reader":
+        """Gives the same batches, so that a row's score is the same to the bit."""
+        if self.request.unsized:  # their size decides where batches end
+            return self
+        return self.with_request(columns=tuple(n for n in self.request.columns if n in self.used))
 
     def batches(self, unit: Unit) -> Iterator["Batch"]:
         start = 0
@@ -191,7 +203,10 @@ class Batch:
         values = self._without_codes(name, coded.dictionary)
         if pa.types.is_floating(values.type):
             floats = numbers(values).astype(np.float64)
-            texts = [None if v != v else f"{v:.0f}" if v.is_integer() else str(v) for v in floats.tolist()]
+            texts = [
+                None if v != v else f"{v:.0f}" if v.is_integer() else str(v)
+                for v in floats.tolist()
+            ]
         else:
             try:
                 texts = values.cast(pa.string()).to_pylist()

@@ -62,7 +62,9 @@ class _Conversion:
         wanted = {*needs.names, *layout.numeric}
         names = [name for name in layout.names if needs.keep_all or name in wanted]
         self.kinds = {name: "empty" for name in names if name not in layout.numeric}
-        self.schema = pa.schema((n, pa.string() if n in self.kinds else pa.float64()) for n in names)
+        self.schema = pa.schema(
+            (n, pa.string() if n in self.kinds else pa.float64()) for n in names
+        )
         self.mark: str | None = settings.decimal
         self.n_rows = self.blank_rows = 0
 
@@ -120,7 +122,9 @@ class _Conversion:
                 continue
             try:
                 stated = self.settings.decimal is not None
-                columns.append(csv_values.parse_numbers(cells, mark, stated, self.needs.codes(name)))
+                columns.append(
+                    csv_values.parse_numbers(cells, mark, stated, self.needs.codes(name))
+                )
             except csv_values.NotANumberError as error:
                 raise self._bad_cell(cells, name, error.row) from None
         self.n_rows += len(block)
@@ -141,7 +145,9 @@ class _Conversion:
         line = next(islice(self._lines(), self.n_rows + row, None), "?")
         value = cells[row].as_py()
         place = f"{self.file.path}, line {line}, column `{name}`"
-        if csv_values.matching(csv_values.cleaned(cells[row : row + 1]), csv_values.AMBIGUOUS % ".,")[0]:
+        if csv_values.matching(
+            csv_values.cleaned(cells[row : row + 1]), csv_values.AMBIGUOUS % ".,"
+        )[0]:
             return DataError(
                 f"{place}: {value!r} could be a decimal or a number of thousands. Set `csv.decimal` "
                 'under `input` to "." or ",".'

@@ -34,6 +34,7 @@ class Needs:
     others: tuple[str, ...] = ()
     keep_all: bool = True
     null_values: list[str] | dict[str, list[str]] | None = None
+    codes_are_text: bool = False  # a pattern passes over a column with values such as 007
 
     @property
     def names(self) -> list[str]:
@@ -69,7 +70,9 @@ def open_bytes(file: SourceFile) -> Iterator[pa.NativeFile]:
 def open_text(file: SourceFile, encoding: str) -> Iterator[io.TextIOWrapper]:
     try:
         with open_bytes(file) as stream:
-            yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline="")
+            yield io.TextIOWrapper(
+                stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline=""
+            )
     except UnicodeError:
         raise wrong_encoding(file, encoding) from None
 
@@ -115,7 +118,9 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
     line, header = rows[place]
     names = _spell(header, spellings, patterns)
     if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise DataError(f"{file.path}, line {line}: two columns are named `{repeated[0]}`. Rename one.")
+        raise DataError(
+            f"{file.path}, line {line}: two columns are named `{repeated[0]}`. Rename one."
+        )
     sample = [cells for _, cells in rows[place + 1 :] if len(cells) == len(names)]
     numeric = [
         name
@@ -156,8 +161,12 @@ def _is_numeric(name: str, cells: list[str], needs: Needs) -> bool:
         return True
     if name in needs.keys or name == needs.label:
         return False
-    values = [cell for cell in cells if cell.lower() not in MARKERS and cell not in needs.codes(name)]
-    if name in needs.computed and any(re.match(r"0\d", cell) for cell in values):
+    values = [
+        cell for cell in cells if cell.lower() not in MARKERS and cell not in needs.codes(name)
+    ]
+    if (name in needs.computed or needs.codes_are_text) and any(
+        re.match(r"0\d", cell) for cell in values
+    ):
         return False
     wanted = name in needs.computed or any(fnmatchcase(name, each) for each in needs.numbers)
     return wanted and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in values) >= len(values)

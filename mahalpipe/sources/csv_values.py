@@ -39,7 +39,9 @@ def decimal_mark(cells: pa.Array) -> str | None:
     """The mark that some cell shows to be the decimal one."""
     for mark in ".,":
         other = _GROUPS[mark]
-        decimal = matching(cells, rf"^\s*[-+]?(\d*|\d{{1,3}}({other}\d{{3}})+)[{mark}]\d+([eE].*)?\s*$")
+        decimal = matching(
+            cells, rf"^\s*[-+]?(\d*|\d{{1,3}}({other}\d{{3}})+)[{mark}]\d+([eE].*)?\s*$"
+        )
         if (decimal & ~matching(cleaned(cells), AMBIGUOUS % mark)).any():
             return mark
     return None

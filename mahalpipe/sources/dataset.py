@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import pyarrow as pa
@@ -39,6 +39,11 @@ class Dataset(Generic[U]):
         """Before `where`."""
         return sum(unit.n_rows for unit in self.units)
 
+    def filtered_by(self, where: str | None, key: str) -> "Dataset[U]":
+        """With this condition in place of any other. `key` is `input` or `train`."""
+        bound = bind(where, f"{key}.where", self.catalog, condition=True) if where else None
+        return replace(self, where=bound)
+
 
 def file_names(units: Sequence[Unit]) -> set[str]:
     return {piece.name for unit in units for piece in unit.pieces}
@@ -52,7 +57,9 @@ class Planner:
         self._footers: dict[tuple[str, str], tuple[ParquetSource, pa.Schema]] = {}
         self._schemas: dict[bytes, pa.Schema] = {}
 
-    def plan(self, listing: Listing, source: Source, key: str, across_scopes: bool = True) -> Dataset[FileUnit]:
+    def plan(
+        self, listing: Listing, source: Source, key: str, across_scopes: bool = True
+    ) -> Dataset[FileUnit]:
         """`key` is the job key of the source: `input` or `train`."""
         files, keys = listing.files, listing.partition_keys
         if source.where and keys:
@@ -71,8 +78,8 @@ class Planner:
         catalog, csv_types, warnings = _catalog(footers, keys)
         sources = [found for found, _ in footers] if files else []
         units = split_into_units(sources, csv_types, across_scopes)
-        where = bind(source.where, f"{key}.where", catalog, True) if source.where else None
-        return Dataset(listing.label, catalog, units, where, listing.warnings + warnings)
+        dataset = Dataset(listing.label, catalog, units, None, listing.warnings + warnings)
+        return dataset.filtered_by(source.where, key)
 
     def _prune(self, files: list[SourceFile], source: Source, key: str) -> list[SourceFile]:
         from mahalpipe.sources.expressions import prunable_partitions
@@ -83,7 +90,9 @@ class Planner:
         gone = {partition for partition, drop in zip(partitions, pruned, strict=True) if drop}
         return [file for file in files if file.partition not in gone]
 
-    def _read(self, files: list[SourceFile], source: Source) -> list[tuple[ParquetSource, pa.Schema]]:
+    def _read(
+        self, files: list[SourceFile], source: Source
+    ) -> list[tuple[ParquetSource, pa.Schema]]:
         text = [file for file in files if file.is_csv]
         copies = dict(zip(text, self._convert(text, source), strict=True)) if text else {}
 
@@ -135,5 +144,7 @@ def _catalog(
             )
         schemas.append((path, schema))
     blank = sum(notes[id(schema)]["blank"] for source, schema in filled if source.file.is_csv)
-    warnings = [f"{blank:,} CSV rows with every cell empty were taken as blank lines."] * bool(blank)
+    warnings = [f"{blank:,} CSV rows with every cell empty were taken as blank lines."] * bool(
+        blank
+    )
     return Catalog(schemas, partition_keys), csv_types, warnings

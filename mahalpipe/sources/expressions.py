@@ -88,12 +88,16 @@ class Expression:
             frame = self._frame(columns) if columns else pl.DataFrame({"": range(n_rows)})
             result = self._select(frame)
         except (pl.exceptions.PolarsError, pa.ArrowInvalid) as error:
-            raise DataError(f"`{self.key}` ({self.text}) fails in {place}: {_reason(error)}.") from None
+            raise DataError(
+                f"`{self.key}` ({self.text}) fails in {place}: {_reason(error)}."
+            ) from None
         return (result if result.dtype == pl.Boolean else result.cast(pl.Float64)).to_arrow()
 
     def _frame(self, columns: Mapping[str, pa.Array]) -> pl.DataFrame:
         series = {name: pl.Series(array.cast(self.stored[name])) for name, array in columns.items()}
-        return pl.DataFrame({name: _read(each, self.read_as[name]) for name, each in series.items()})
+        return pl.DataFrame(
+            {name: _read(each, self.read_as[name]) for name, each in series.items()}
+        )
 
     def _select(self, frame: pl.DataFrame) -> pl.Series:
         # `parse` has shown the text to be one expression, so it cannot leave the brackets.

@@ -28,7 +28,9 @@ def resolve_features(
             features[name] = Feature(name, entry[name])
         elif name in catalog or not is_pattern(name):
             if name in reserved:
-                raise JobError(f"`{name}` is the label, a group or the weight. Remove it from `features`.")
+                raise JobError(
+                    f"`{name}` is the label, a group or the weight. Remove it from `features`."
+                )
             features[name] = Feature(name)
         else:
             for match in _matches(name, catalog, reserved):

@@ -93,7 +93,9 @@ def _check_single_valued(file: SourceFile, key: str, groups: list[pq.RowGroupMet
     """The folder's value stands for a column of the same name, which must then be a mere copy."""
     chunks = (group.column(place) for group in groups for place in range(group.num_columns))
     known = [chunk.statistics for chunk in chunks if chunk.path_in_schema == key]
-    bounds = {end for each in known if each and each.has_min_max for end in (each.min_raw, each.max_raw)}
+    bounds = {
+        end for each in known if each and each.has_min_max for end in (each.min_raw, each.max_raw)
+    }
     if len(bounds) > 1:
         raise DataError(
             f"{file.path} has a column `{key}` with several values, inside a `{key}=` partition "

@@ -10,7 +10,6 @@ import pyarrow as pa
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.job import Source
 from mahalpipe.sources.arrow import to_arrow
-from mahalpipe.sources.batches import bind
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.parquet import ReadRequest, coalesced
@@ -83,8 +82,7 @@ def table_dataset(
         schema = rows.schema
     catalog = Catalog([(_LABEL, schema)])
     units = [TableUnit(rows[run], schema.names, run.start) for run in spans(len(rows), _UNIT_ROWS)]
-    where = bind(source.where, f"{key}.where", catalog, True) if source.where else None
-    return Dataset(_LABEL, catalog, units, where)
+    return Dataset(_LABEL, catalog, units).filtered_by(source.where, key)
 
 
 def _matrix(table: Any) -> np.ndarray:

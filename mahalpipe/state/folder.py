@@ -58,7 +58,9 @@ class OutputFolder:
     def claimed(self) -> Iterator[None]:
         """Holds the lock. A folder made for a job that proves to be wrong is removed again."""
         fresh = not self.store.names(self.at("_state"))
-        existing = "" if self.store.remote else next(filter(Path.exists, Path(self.at("_")).parents))
+        existing = (
+            "" if self.store.remote else next(filter(Path.exists, Path(self.at("_")).parents))
+        )
         try:
             with locked(self.store, self.at("_state")) as self._check_lock:
                 try:
@@ -69,7 +71,9 @@ class OutputFolder:
                         self.store.prune(self.path, str(existing))
                     raise
         except (PermissionError, NotADirectoryError) as error:
-            raise JobError(f"Cannot write the output {self.path}: {error}. Change `output`.") from None
+            raise JobError(
+                f"Cannot write the output {self.path}: {error}. Change `output`."
+            ) from None
 
     def published(self) -> tuple[Manifest, dict[str, Stat]]:
         """The manifest, and the files that really are in scores/. Nothing else may be there."""
@@ -81,7 +85,9 @@ class OutputFolder:
         }
         if manifest is None:
             folder = self.at("scores")
-            found = [entry_in_footer(self.store, folder, p, each.size) for p, each in present.items()]
+            found = [
+                entry_in_footer(self.store, folder, p, each.size) for p, each in present.items()
+            ]
             manifest = Manifest([entry for entry in found if entry], ["report.html"])
         if foreign := present.keys() - {entry.path for entry in manifest.entries}:
             raise self._foreign([f"scores/{path}" for path in sorted(foreign)])

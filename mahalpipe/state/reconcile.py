@@ -18,27 +18,31 @@ class Reconciled:
     warnings: list[str]
 
 
+def refuse_removal(existing: Sequence[Entry], listed_scopes: Collection[str]) -> None:
+    """For a job that has not set `rescore`. `listed_scopes` is all that the input has, before
+    `where` and `window` narrow it: what they leave out can be scored again."""
+    scopes = {scope for entry in existing if entry.path for scope in entry.scopes}
+    if gone := scopes.difference(listed_scopes):
+        raise JobError(
+            f"The output holds scores whose input is gone: {listed(sorted(gone), 4)}. Set "
+            "`output.rescore: all` to remove them, or `new` to keep them (--force chooses `all`)."
+        )
+
+
 def reconcile(
     wanted: Sequence[Entry],
     existing: Sequence[Entry],
     present: Mapping[str, Stat],
-    listed_scopes: Collection[str],
     rescore: str | None,
     force: bool,
 ) -> Reconciled:
-    """`listed_scopes` is all that the input has, before `where` and `window` narrow it."""
-
     def is_intact(entry: Entry) -> bool:
-        return entry.path is None or (entry.path in present and present[entry.path].size == entry.size)
+        return entry.path is None or (
+            entry.path in present and present[entry.path].size == entry.size
+        )
 
     published = {} if force else {entry.key: entry for entry in existing if is_intact(entry)}
     if rescore != "new":
-        gone = {s for entry in existing if entry.path for s in entry.scopes if s not in listed_scopes}
-        if gone and rescore is None and not force:
-            raise JobError(
-                f"The output holds scores whose input is gone: {listed(sorted(gone), 4)}. Set "
-                "`output.rescore: all` to remove them, or `new` to keep them (--force chooses `all`)."
-            )
         return Reconciled(list(wanted), published, [], [])
 
     versions = {scope: version for entry in wanted for scope, version in entry.scopes.items()}

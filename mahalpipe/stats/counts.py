@@ -22,6 +22,8 @@ class Counts:
         if not len(values):
             return cls.empty()
         least = int(values.min())
+        if least == values.max():  # the usual case for notes and codes, and `bincount`'s slowest
+            return cls(np.array([least]), np.array([len(values)]))
         counts = np.bincount(values - least if least else values)
         found = np.flatnonzero(counts)
         return cls(found + least, counts[found])

@@ -15,10 +15,10 @@ class Agreement(NamedTuple):
 
 
 def agreement(confusion: Floats) -> Agreement:
-    """From counts by (true, predicted). A last row and column hold labels that the model does not
-    know and rejected rows; both count as errors."""
-    right, total = np.diag(confusion)[:-1], confusion.sum()
-    true, predicted = confusion.sum(axis=1)[:-1], confusion.sum(axis=0)[:-1]
+    """From counts by (true, predicted). A last row holds labels that the model does not know,
+    which count as errors."""
+    right, total = np.diag(confusion), confusion.sum()
+    true, predicted = confusion.sum(axis=1)[:-1], confusion.sum(axis=0)
     with np.errstate(invalid="ignore", divide="ignore"):
         accuracy, chance = right.sum() / total, (true / total) @ (predicted / total)
         kappa = (accuracy - chance) / (1 - chance)

@@ -98,5 +98,7 @@ def _project_out(gaussians: Gaussians, rows: Floats, codes: Ints, gaps: int) -> 
     squared = np.einsum("nk,nk->n", whitened, whitened)
     broken = np.zeros(len(rows), bool)
     if gaussians.constraints is not None:
-        broken = gaussians.constraints.broken(deviation[:, :, None], entries, squared[:, None])[:, 0]
+        broken = gaussians.constraints.broken(deviation[:, :, None], entries, squared[:, None])[
+            :, 0
+        ]
     return PartialDistance(squared, broken, rank, log_determinant)

@@ -14,6 +14,19 @@ def rbf_kernel(landmarks: Floats, values: Floats, gamma: float) -> Floats:
     return np.exp(kernel, out=kernel)
 
 
+def choose_landmarks(values: Floats, n_landmarks: int, seed: int) -> Floats:
+    """Cluster centres, which cover the data better than as many random rows (Zhang, Tsang and
+    Kwok, 2008). A few rounds of k-means are enough."""
+    chosen = np.random.default_rng(seed).permutation(values.shape[1])[:n_landmarks]
+    centres = values[:, chosen]
+    for _ in range(5):
+        nearest = (values.T @ centres - squared_lengths(centres) / 2).argmax(axis=1)
+        sizes = np.bincount(nearest, minlength=len(chosen))
+        sums = np.array([np.bincount(nearest, feature, len(chosen)) for feature in values])
+        centres = np.where(sizes > 0, sums / np.maximum(sizes, 1), centres)
+    return centres
+
+
 def feature_map(landmarks: Floats, gamma: float) -> Floats:
     """(n_features, n_landmarks): takes kernel values against the landmarks to the features."""
     eigenvalues, vectors = np.linalg.eigh(rbf_kernel(landmarks, landmarks, gamma))

@@ -28,7 +28,7 @@ class Examples:
     cost: Floats
 
     def signs(self, positive: int) -> Floats:
-        return np.where(self.codes == positive, 1.0, -1.0)
+        return (self.codes == positive) * 2.0 - 1.0
 
     def problem(self, positive: int) -> HingeProblem:
         return HingeProblem(self.rows * self.signs(positive), self.cost, np.zeros(len(self.rows)))
@@ -54,20 +54,6 @@ class Probe:
         inner, outer = (_band(np.abs(shortfall[s]), stands_for[s], budget / 2) for s in sides)
         return cls(positive, plane, inner, outer)
 
-    def read(self, examples: Examples, lots: Floats) -> "Reading":
-        """`lots` is a uniform number per row."""
-        signs = examples.signs(self.positive)
-        shortfall = 1 - signs * (self.plane @ examples.rows)
-        inside = shortfall > 0
-        chance = np.where(inside, self.inner, self.outer) / (np.abs(shortfall) + _TINY)
-        held = np.flatnonzero(lots < chance)
-        cost = examples.cost[held] / np.minimum(chance[held], 1.0)
-        active = examples.cost * inside
-        loss = float(active @ shortfall)
-        active[held] -= cost * inside[held]
-        rows = examples.rows[:, held] * signs[held]
-        return Reading(loss, examples.rows @ (active * signs), (rows,), (cost,))
-
 
 @dataclass(frozen=True, eq=False)
 class Reading:
@@ -86,6 +72,30 @@ class Reading:
 
     def problem(self) -> HingeProblem:
         return HingeProblem(np.hstack(self.rows), np.concatenate(self.cost), self.pull)
+
+
+def read_probes(probes: Sequence[Probe], examples: Examples, lots: Floats) -> list[Reading]:
+    """`lots` is a uniform number per row."""
+    # Each row starts as a problem's decisions, and ends as the multipliers of its linear term.
+    table = np.array([probe.plane for probe in probes]) @ examples.rows
+    parts = []
+    for probe, decisions in zip(probes, table, strict=True):
+        signs = examples.signs(probe.positive)
+        shortfall = 1 - signs * decisions
+        inside, gap = shortfall > 0, np.abs(shortfall) + _TINY
+        near = np.flatnonzero(lots * gap < max(probe.inner, probe.outer))
+        chance = np.minimum(np.where(inside[near], probe.inner, probe.outer) / gap[near], 1.0)
+        held, chance = near[lots[near] < chance], chance[lots[near] < chance]
+        cost = examples.cost[held] / chance
+        active = examples.cost * inside
+        parts.append((float(active @ shortfall), examples.rows[:, held] * signs[held], cost))
+        active[held] -= cost * inside[held]
+        np.multiply(active, signs, out=decisions)
+    pulls = table @ examples.rows.T
+    return [
+        Reading(loss, pull, (rows,), (cost,))
+        for (loss, rows, cost), pull in zip(parts, pulls, strict=True)
+    ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,75 @@
+"""`mahalpipe check`: what a run would do, from footers alone."""
+
+import tempfile
+from typing import Any
+
+from mahalpipe.engine import Engine
+from mahalpipe.job import Job, Settings
+from mahalpipe.sources.batches import Reader
+from mahalpipe.sources.dataset import file_names
+from mahalpipe.stages.census import stack_bytes
+from mahalpipe.stages.columns import carried_names
+from mahalpipe.stages.csv_copies import CsvCopies, CsvPreviews
+from mahalpipe.stages.passes import unit_bytes
+from mahalpipe.stages.pipeline import explained
+from mahalpipe.stages.run import Run
+
+
+def check_job(job: Job) -> dict[str, Any]:
+    """Changes nothing in the output. A CSV file that no run has read is judged by its first rows."""
+    with explained(job), Engine(job.engine) as engine, tempfile.TemporaryDirectory() as scratch:
+        run = Run(job, engine, fitting=True, scoring=True, force=False)
+        run.list_files()
+        previews = CsvPreviews(
+            CsvCopies(engine, run.folder.cache("csv"), run.read_state()), scratch
+        )
+        run.plan_with(previews)
+        dataset, training = run.planned.input, run.planned.training
+        assert dataset is not None
+
+        model = run.current_model() if training else run.model
+        to_score = file_names(dataset.units)
+        if model:
+            run.model = model
+            run.plan_scoring()
+            due = {entry.key for entry in run.due.due} - run.due.published.keys()
+            pairs = zip(dataset.units, run.scores.wanted, strict=True)
+            to_score = file_names([unit for unit, entry in pairs if entry.key in due])
+
+        features = training.features if training else run.model.features
+        stack = stack_bytes(len(model.keys) if model else 1, len(features))
+        carried = carried_names(dataset.catalog, run.planned.job)
+        reader = Reader.for_catalog(dataset.catalog, features, carried=carried)
+        peaks = [engine.allot(len(dataset.units), unit_bytes(dataset, reader, 6), stack // 3)]
+        if training:
+            peaks.append(engine.allot(len(training.dataset.units), training.unit_bytes, stack))
+        return {
+            "name": job.name,
+            "files": len(file_names(dataset.units)),
+            "rows": None if previews.used else dataset.n_rows,
+            "units": len(dataset.units),
+            "partitions": len({unit.partition for unit in dataset.units} - {""}),
+            "features": [feature.name for feature in features],
+            "training_files": len(file_names(training.dataset.units)) if training else 0,
+            "passes": _passes(job, bool(training)),
+            "projected_memory_bytes": max(peak for _, peak in peaks),
+            "up_to_date": {"model": model is not None, "scores": not to_score},
+            "files_to_score": len(to_score),
+            "warnings": dataset.warnings,
+        }
+
+
+def _passes(job: Settings, fitting: bool) -> list[str]:
+    svm, estimator = job.classify and job.classify.svm, job.model.estimator
+    empirical = job.outliers.p_values == "empirical"
+    fit = {
+        "moments": job.model.mean is None or empirical,
+        "sample": estimator == "mcd" or svm,
+        "reweight": estimator == "mcd",
+        "shrink": estimator == "ledoit_wolf",
+        "solve (usually 2 or 3)": svm and svm.kernel == "linear",
+        "sample distances": empirical,
+        "evaluate": job.classify and job.classify.holdout,
+    }
+    score = {"cutoff": job.outliers.top or job.outliers.fdr, "score": True}
+    return [name for name, needed in ((fit if fitting else {}) | score).items() if needed]

@@ -1,0 +1,57 @@
+"""How far apart the data behind two models is."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mahalpipe.encoding import plain
+from mahalpipe.errors import DataError, listed
+from mahalpipe.model.fitted import FittedModel
+from mahalpipe.stats.comparison import compare
+
+
+def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
+    """Features are matched by name. Models with groups or classes are compared on all their rows."""
+    if differing := set(first.features) ^ set(second.features):
+        raise DataError(
+            f"The models differ in their features: {listed(sorted({f.name for f in differing}))}. "
+            "Fit both on the same ones."
+        )
+    order, one, two = (
+        list(map(second.features.index, first.features)),
+        first.overall,
+        second.overall,
+    )
+    two = replace(
+        two,
+        mean=two.mean[:, order],
+        covariance=two.covariance[:, order][:, :, order],
+        resolution=two.resolution[order],
+    )
+    with np.errstate(all="ignore"):
+        found = compare(one, two)
+    features = [
+        {
+            "feature": first.features[place].name,
+            "first_mean": one.mean[0, place],
+            "second_mean": two.mean[0, place],
+            "shift": found.shift[place],
+            "share": found.share[place],
+        }
+        for place in np.argsort(-found.share, kind="stable")
+    ]
+    return plain(
+        {
+            "models": [first.model_id, second.model_id],
+            "rows": [first.training["rows"], second.training["rows"]],
+            "mahalanobis": found.mahalanobis,
+            "hotelling": {
+                "t_squared": found.t_squared,
+                "rank": found.rank,
+                "p_value": found.p_value,
+            },
+            "bhattacharyya": found.bhattacharyya,
+            "features": features,
+        }
+    )
