@@ -1,0 +1,1 @@
+"""report.html, and the bounded summaries that it and summary.json are made from."""

@@ -1,0 +1,206 @@
+"""The figures about distances and outliers."""
+
+from typing import Any
+
+import numpy as np
+
+from mahalpipe.model.fitted import FittedModel
+from mahalpipe.report import tally as tallies
+from mahalpipe.report.charts import (
+    BLUE,
+    INK,
+    MUTED,
+    RED,
+    Cell,
+    Chart,
+    Heatmap,
+    Span,
+    padded,
+    shortened,
+)
+from mahalpipe.report.plane import Plane
+from mahalpipe.report.tally import Tally
+from mahalpipe.report.text import percent
+from mahalpipe.sources.partitions import natural_order
+from mahalpipe.stats.arrays import Floats, diagonals
+from mahalpipe.stats.counts import bin_edges
+from mahalpipe.stats.factor import correlation
+from mahalpipe.stats.tails import chi2_tail
+
+Summary = dict[str, Any]
+MAX_CORRELATED = 40
+_MAX_ELLIPSES = 12
+_MAX_BARS = 400
+_TIME_KEYS = ("year", "month", "week", "day", "hour", "dt", "ds", "time")
+
+
+def chi_quantiles(tail: Floats, rank: int) -> Floats:
+    """The distances that a Gaussian row exceeds with these chances."""
+    grid = np.linspace(max(np.sqrt(rank) - 6, 0), np.sqrt(rank) + 20, 2000)
+    return np.interp(-np.log(tail), -chi2_tail(grid**2, rank, log=True), grid)
+
+
+def _survival(tally: Tally) -> tuple[Floats, Floats]:
+    """The upper edge of each bin of distances, and the share of rows beyond it."""
+    counts = tally.distances.counts
+    edges = bin_edges(tally.distances.values + 1, tallies.DISTANCE_BITS)
+    return edges, 1 - np.cumsum(counts) / max(counts.sum(), 1)
+
+
+def cutoff_distance(summary: Summary, tally: Tally) -> float | None:
+    """Exact for `distance` and for chi-square; otherwise where the flagged rows begin."""
+    rule, (edges, beyond) = summary["rule"], _survival(tally)
+    if "distance" in rule:
+        return float(rule["distance"])
+    flagged = tally.outliers.counts.sum() / max(tally.scored.counts.sum(), 1)
+    if "alpha" in rule and (summary["p_values"] == "chi2" or not flagged):
+        return float(chi_quantiles(np.array([rule["alpha"]]), summary["rank"])[0])
+    return float(edges[np.argmax(beyond <= flagged + 1e-12)]) if flagged and len(edges) else None
+
+
+def view_span(values: Floats, also: Floats) -> Span:
+    """All of `values`, unless a few lie so far out that the rest would shrink to a dot."""
+    low, high = np.quantile(values, [0.02, 0.98])
+    reach = 2.5 * (high - low) or np.inf
+    low, high = max(values.min(), low - reach), min(values.max(), high + reach)
+    return padded(also.min(initial=low), also.max(initial=high))
+
+
+def scatter(model: FittedModel, plane: Plane, tally: Tally, cutoff: float | None) -> Chart | None:
+    sample = tally.sample
+    if not sample.shape[1]:
+        return None
+    points, flagged = sample[[tallies.X, tallies.Y]], sample[tallies.IS_OUTLIER] > 0
+    leaders = np.array([leader["point"] for leader in tally.leaders]).reshape(-1, 2).T
+    outliers = np.hstack([points[:, flagged], leaders[:, ~np.isnan(leaders).any(axis=0)]])
+    one_feature = len(model.features) == 1
+    rings = [] if cutoff is None or one_feature else _ellipses(model, plane, cutoff)
+    shown = np.hstack([points, outliers[:, np.isfinite(outliers).all(axis=0)]])
+    outline = np.hstack([np.zeros((2, 0)), *rings])
+    chart = Chart(*plane.labels, view_span(shown[0], outline[0]), view_span(shown[1], outline[1]))
+    chart.dots(points[:, ~flagged], BLUE, 0.45)
+    chart.dots(outliers, RED, 0.9)
+    if cutoff is not None and one_feature and cutoff < chart.y_span[1]:
+        rings = [np.array([chart.x_span, [cutoff, cutoff]])]
+    for ring in rings:
+        chart.line(ring, INK, "dashes")
+    chart.legend = [(BLUE, "ordinary"), (RED, "outlier"), *[(INK, "cutoff (dashed)")] * bool(rings)]
+    return chart
+
+
+def _ellipses(model: FittedModel, plane: Plane, cutoff: float) -> list[Floats]:
+    """The shadow that each cutoff surface casts on the plane."""
+    angles = np.linspace(0, 2 * np.pi, 97)
+    circle, gaussians = cutoff * np.array([np.cos(angles), np.sin(angles)]), model.gaussians
+    if len(plane.axes) > 1:
+        return [circle]
+    if len(gaussians.mean) > _MAX_ELLIPSES:
+        return []
+    axes, rings = plane.axes[0], []
+    for code, mean in enumerate(gaussians.mean):
+        covariance = gaussians.covariance[0 if gaussians.shared else code]
+        variance, directions = np.linalg.eigh(axes @ covariance @ axes.T)
+        centre = axes @ (mean - plane.origin[0])
+        rings.append(centre[:, None] + (directions * np.sqrt(np.maximum(variance, 0))) @ circle)
+    return rings
+
+
+def histogram(tally: Tally, rank: int, cutoff: float | None) -> Chart | None:
+    uppers, beyond = _survival(tally)
+    if not len(uppers):
+        return None
+    total = tally.distances.counts.sum()
+    law = chi_quantiles(np.array([0.99999, 0.0001]), rank)
+    low = min(law[0], uppers[0] * 0.98) if rank > 20 else 0.0
+    bulk = uppers[np.argmax(beyond <= 0.002)]
+    high = 1.05 * max(
+        law[1], cutoff or 0, min(bulk, 3 * max(law[1], uppers[np.argmax(beyond <= 0.5)]))
+    )
+    edges = np.linspace(low, high, int(np.clip(2 * np.sqrt(total), 10, 50)) + 1)
+    # The fine bins are spread evenly over their width, and the last bar takes all that lies beyond.
+    lowers = bin_edges(tally.distances.values, tallies.DISTANCE_BITS)
+    steps = np.column_stack([np.append(1.0, beyond[:-1]), beyond]).ravel()
+    tail = np.interp(edges[:-1], np.column_stack([lowers, uppers]).ravel(), steps)
+    heights = 100 * -np.diff(tail, append=0.0)
+
+    width, curve = edges[1] - edges[0], np.linspace(low, high, 201)
+    expected = 100 * -np.diff(chi2_tail(curve**2, rank)) * width / (curve[1] - curve[0])
+    chart = Chart(
+        "distance", "% of rows", (low, high), (0, 1.08 * max(heights.max(), expected.max()))
+    )
+    bars = np.array([edges[:-1] + 0.06 * width, 0 * heights, edges[1:] - 0.06 * width, heights])
+    beyond_cutoff = edges[:-1] + width / 2 > (np.inf if cutoff is None else cutoff)
+    chart.boxes(bars[:, ~beyond_cutoff], BLUE, 0.6)
+    chart.boxes(bars[:, beyond_cutoff], RED, 0.7)
+    chart.line(np.array([(curve[1:] + curve[:-1]) / 2, expected]), INK)
+    chart.legend = [(BLUE, "observed"), (INK, "Gaussian data")]
+    if cutoff is not None:
+        chart.line(np.array([[cutoff, cutoff], chart.y_span]), RED, "dashes")
+        chart.legend.append((RED, f"beyond the cutoff, {cutoff:.3g}"))
+    return chart
+
+
+def quantiles(tally: Tally, rank: int) -> Chart | None:
+    observed, beyond = _survival(tally)
+    if len(observed) < 2:
+        return None
+    expected = chi_quantiles(beyond + 0.5 / tally.distances.counts.sum(), rank)
+    top = max(
+        min(observed[-1], 4 * max(expected[-1], observed[np.argmax(beyond <= 0.5)])), expected[-1]
+    )
+    y_span = padded(min(observed[0], expected[0]), top)
+    chart = Chart(
+        "distance if Gaussian", "observed distance", padded(expected[0], expected[-1]), y_span
+    )
+    chart.line(np.array([expected[[0, -1]]] * 2), MUTED)
+    chart.dots(np.array([expected, observed]), BLUE, 0.8)
+    return chart
+
+
+def rates_over_time(partitions: list[Summary], limit: float | None) -> Chart | None:
+    """Along the partition keys that look like time, or else along the outermost."""
+    if len(partitions) < 2:
+        return None
+    parts = [each["partition"].split("/") for each in partitions]
+    keys = [part.partition("=")[0] for part in parts[0]]
+    timely = [
+        at for at, key in enumerate(keys) if key.lower() in _TIME_KEYS or "date" in key.lower()
+    ]
+    used = timely or [0]
+    totals: dict[str, Floats] = {}
+    for each, path in zip(partitions, parts, strict=True):
+        name = "/".join(path[at].partition("=")[2] for at in used if at < len(path))
+        totals[name] = totals.get(name, 0) + np.array([each["outliers"], each["scored"]], float)
+    names = sorted(totals, key=natural_order)[-_MAX_BARS:]
+    rates = np.array([100 * totals[name][0] / max(totals[name][1], 1) for name in names])
+
+    line = np.inf if limit is None else 100 * limit
+    top = 1.1 * max(rates.max(), line if np.isfinite(line) else 0) or 1.0
+    label = "/".join(keys[at] for at in used)
+    chart = Chart(label, "% outliers", (-0.6, len(names) - 0.4), (0, top), 980, 240)
+    places = np.arange(len(names))
+    ticks = places[(len(names) // 16) :: -(-len(names) // 8)]
+    chart.x_ticks = [(float(chart.x(at)), shortened(names[at], 16)) for at in ticks]
+    bars = np.array([places - 0.4, 0 * rates, places + 0.4, rates])
+    chart.boxes(bars[:, rates <= line], BLUE, 0.75)
+    chart.boxes(bars[:, rates > line], RED)
+    if limit is not None:
+        chart.line(np.array([chart.x_span, [line, line]]), RED, "dashes")
+        chart.legend = [(RED, f"alert limit, {percent(limit)}")]
+    return chart
+
+
+def correlations(model: FittedModel) -> Heatmap | None:
+    """Within groups or classes where there are any; of the most correlated features if many."""
+    if len(model.features) < 2:
+        return None
+    gaussians = model.gaussians
+    weights = np.ones(1) if gaussians.shared else gaussians.count
+    matrix = correlation(np.tensordot(weights, gaussians.covariance, 1))
+    strength = np.abs(matrix - np.diag(diagonals(matrix))).max(axis=1)
+    shown = np.sort(np.argsort(-strength, kind="stable")[:MAX_CORRELATED])
+    cells = [
+        Cell(row, column, BLUE if value > 0 else "#e08214", abs(value), f"{value:z.2f}")
+        for (row, column), value in np.ndenumerate(matrix[np.ix_(shown, shown)])
+    ]
+    return Heatmap([model.features[at].name for at in shown], cells)

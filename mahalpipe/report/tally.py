@@ -1,0 +1,54 @@
+"""What the scoring pass gathers. It merges, and its size does not grow with the rows."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from mahalpipe.stats.arrays import Floats
+from mahalpipe.stats.counts import Counts
+
+SAMPLE_ROWS = 3_000
+LEADERS = 20
+DISTANCE_BITS = 7  # the histogram's bins are under 1% wide
+# The rows of `Tally.sample`.
+PRIORITY, X, Y, IS_OUTLIER, TRUE_CLASS, PREDICTED_CLASS = range(6)
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    notes: Counts  # rows by `Note`
+    distances: Counts  # rows with a finite distance and the model's full rank, by `log_bins`
+    scored: Counts  # rows by group or predicted class
+    outliers: Counts  # likewise
+    confusion: Counts
+    sample: Floats  # (6, n_rows): the rows of least priority
+    leaders: list[dict[str, Any]]  # the farthest outliers, farthest first
+
+    @classmethod
+    def empty(cls) -> "Tally":
+        none = Counts.empty()
+        return cls(none, none, none, none, none, np.zeros((6, 0)), [])
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Any]) -> "Tally":
+        counts = {f.name: Counts(**values[f.name]) for f in fields(cls) if f.type is Counts}
+        return cls(**values | counts)
+
+    def merge(self, later: "Tally") -> "Tally":
+        sample = np.hstack([self.sample, later.sample])
+        if sample.shape[1] > SAMPLE_ROWS:
+            sample = sample[:, np.argsort(sample[PRIORITY], kind="stable")[:SAMPLE_ROWS]]
+        return Tally(
+            self.notes.merge(later.notes),
+            self.distances.merge(later.distances),
+            self.scored.merge(later.scored),
+            self.outliers.merge(later.outliers),
+            self.confusion.merge(later.confusion),
+            sample,
+            farthest(self.leaders + later.leaders, LEADERS),
+        )
+
+
+def farthest(leaders: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    return sorted(leaders, key=lambda leader: -leader["mahalanobis"])[:limit]

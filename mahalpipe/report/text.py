@@ -1,0 +1,98 @@
+"""A run's result in a few lines of plain text, for a terminal or a log."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mahalpipe.errors import listed
+
+Summary = dict[str, Any]
+
+
+def number(value: float | str | None) -> str:
+    """`value` is as JSON has it: infinities are text, and NaN is None."""
+    if value is None or isinstance(value, str):
+        return value or "-"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:.2%}" if share >= 1e-3 or not share else f"{100 * share:.2g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def rule_text(summary: Summary) -> str:
+    [(kind, limit)] = summary["rule"].items()
+    return f"{kind} {limit:,}" + (
+        f", {summary['p_values']} p-values" if kind in ("alpha", "fdr") else ""
+    )
+
+
+def evaluation_text(evaluation: Summary) -> str:
+    rows = {"holdout": "held-out", "input": "labelled input", "training": "training"}[
+        evaluation["on"]
+    ]
+    flattered = " (optimistic: the model was fitted on such rows)" * evaluation["optimistic"]
+    return (
+        f"{percent(evaluation['accuracy'])}, {evaluation['correct']:,} of {evaluation['rows']:,} "
+        f"{rows} rows, kappa {number(evaluation['kappa'])}{flattered}"
+    )
+
+
+def alert_text(alert: Summary) -> str:
+    return (
+        f"{percent(alert['outlier_rate'])} of the rows in {alert['partition'] or 'the input'} are "
+        f"outliers, above the limit of {percent(alert['limit'])}."
+    )
+
+
+def telling_reasons(reasons: list[Summary]) -> list[Summary]:
+    """Those with at least a tenth of the first one's share."""
+    shares = [float(reason["share"] or 0) for reason in reasons]
+    return [each for each, share in zip(reasons, shares, strict=True) if share >= shares[0] / 10]
+
+
+def model_facts(summary: Summary, rows: int) -> Iterator[tuple[str, str]]:
+    features = summary["features"]
+    yield "Features", f"{listed(features, 6)} (rank {summary['rank']})"
+    origin = (
+        "stated"
+        if summary["estimator"] == "stated"
+        else f"{summary['estimator']} covariance of {counted(rows, 'row')}"
+    )
+    yield "Model", f"{summary['model_id']}, {origin}"
+    if groups := summary.get("groups"):
+        yield "Groups", f"{groups['total']:,} by {listed(groups['by'])}"
+    if classes := summary.get("classes"):
+        yield "Classes", f"{listed(classes, 6)} by {summary['method']}"
+    if pca := summary.get("pca"):
+        share = percent(sum(pca["explained_variance_ratio"]))
+        yield "PCA", f"{counted(pca['components'], 'component')}, {share} of the variance"
+    if evaluation := summary.get("evaluation"):
+        yield "Accuracy", evaluation_text(evaluation)
+
+
+def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    rows, files = summary["rows"], summary["files"]
+    yield from model_facts(summary, rows["fitted"])
+    if summary["outliers"] is not None:
+        yield (
+            "Scored",
+            counted(rows["scored"], "row")
+            + f", {rows['skipped']:,} skipped" * bool(rows["skipped"]),
+        )
+        expected = summary["expected_outlier_rate"]
+        rate = percent(summary["outlier_rate"]) + (
+            f"; {percent(expected)} expected" if expected else ""
+        )
+        yield "Outliers", f"{summary['outliers']:,} ({rate}) at {rule_text(summary)}"
+    work = f"{files['read_for_fit']:,} read for the fit, {files['scored']:,} scored"
+    idle = not (files["read_for_fit"] or files["scored"])
+    yield (
+        "Files",
+        f"{files['total']:,}: {'all up to date' if idle else work}, in {summary['seconds']:.1f} s",
+    )
