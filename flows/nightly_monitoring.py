@@ -1,0 +1,72 @@
+"""Score what is new, compare each new partition with the baseline, and raise events.
+
+Copy and edit. The job should have partition folders and `output.rescore: new`.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+import mahalpipe
+from mahalpipe.flows import run_job
+
+# isort: split
+# After mahalpipe, which turns Prefect's telemetry off before Prefect loads.
+from prefect import flow, get_run_logger, task
+from prefect.events import emit_event
+
+DRIFT_EVENT = "mahalpipe.drift"
+
+
+def condition_for(partition: str) -> str:
+    """SQL that selects one `key=value/...` folder."""
+    terms = []
+    for part in partition.split("/"):
+        key, value = map(unquote, part.split("=", 1))
+        text = "= '" + value.replace("'", "''") + "'"
+        test = "IS NULL" if value == "__HIVE_DEFAULT_PARTITION__" else text
+        terms.append('"' + key.replace('"', '""') + f'" {test}')
+    return " AND ".join(terms)
+
+
+@task(task_run_name="compare")
+def compare_with_baseline(job: str, partition: str) -> dict[str, Any] | None:
+    settings = mahalpipe.load_job(job)
+    source = settings.input
+    baseline = mahalpipe.load(f"{settings.output.path}/model.json", settings.output_storage_options)
+    conditions = [
+        f"({text})" for text in (source.where, partition and condition_for(partition)) if text
+    ]
+    try:
+        latest = mahalpipe.fit(
+            source.path,
+            features=baseline.feature_entries,
+            input={
+                "where": " AND ".join(conditions) or None,
+                "null_values": baseline.summary["settings"]["null_values"],
+                "csv": source.csv,
+                "storage_options": source.storage_options,
+            },
+        )
+    except mahalpipe.DataError as error:  # such as too few rows; its scores stand all the same
+        get_run_logger().warning("%s was not compared: %s", partition, error)
+        return None
+    return mahalpipe.compare(baseline, latest)
+
+
+@flow(name="nightly-monitoring")
+def nightly_monitoring(job: str, drift_limit: float = 0.5, newest: int = 50) -> dict[str, Any]:
+    """`drift_limit` is a Mahalanobis distance between means. At most `newest` partitions are
+    compared, which matters on the first night."""
+    summary = run_job(job)  # emits mahalpipe.alert if the job's `alerts` limit is passed
+    drifted = {}
+    for scored in summary["partitions"][-newest:]:
+        partition = scored["partition"]
+        comparison = compare_with_baseline(job, partition)
+        if comparison and float(comparison["mahalanobis"]) > drift_limit:
+            moved = [each["feature"] for each in comparison["features"][:3]]
+            drifted[partition] = {"mahalanobis": comparison["mahalanobis"], "features": moved}
+            get_run_logger().warning("%s has drifted, most in %s", partition, ", ".join(moved))
+    if drifted:
+        resource = {"prefect.resource.id": f"mahalpipe.job.{summary['name']}"}
+        emit_event(DRIFT_EVENT, resource, payload={"partitions": drifted})
+    return {"alerts": summary["alerts"], "drifted": drifted}

@@ -1,0 +1,33 @@
+# Deployments for a work pool. From the project's root:
+#   prefect work-pool create --type process mahalpipe
+#   prefect deploy --all --prefect-file flows/prefect.yaml
+#   prefect worker start --pool mahalpipe
+# The workers need mahalpipe, this folder and the job files.
+name: mahalpipe
+
+pull:
+  - prefect.deployments.steps.set_working_directory:
+      directory: .  # where the worker finds flows/ and configs/
+
+definitions:
+  common: &common
+    work_pool: {name: mahalpipe}
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+
+deployments:
+  - <<: *common
+    name: diamonds
+    entrypoint: mahalpipe.flows.jobs.run_job
+    parameters: {job: configs/diamonds.yaml}
+
+  - <<: *common
+    name: nightly
+    entrypoint: flows/nightly_monitoring.py:nightly_monitoring
+    parameters: {job: configs/diamonds.yaml}
+    schedules: [{cron: "0 2 * * *", timezone: UTC}]
+
+  - <<: *common
+    name: weekly
+    entrypoint: flows/retraining.py:retraining
+    parameters: {job: configs/cancer_holdout.yaml, promoted: out/promoted/cancer.json}
+    schedules: [{cron: "0 3 * * 0", timezone: UTC}]

@@ -1,0 +1,56 @@
+"""Scores joined to the caller's table, in the caller's library."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mahalpipe.sources.arrow import to_arrow
+from mahalpipe.sources.tables import kind_of
+from mahalpipe.stats.arrays import Ints
+
+
+def joined(table: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table) -> Any:
+    """The columns in `keep` and the `rows` (None for all of either), followed by the scores."""
+    kind = kind_of(table)
+    if kind == "pandas":
+        return _pandas(table, keep, rows, scores)
+    if kind == "pyarrow":
+        result = pa.table(table) if keep is None else pa.table(table).select(keep)
+        result = result if rows is None else result.take(to_arrow(rows))
+        fields = pa.schema([*result.schema, *scores.schema], result.schema.metadata)
+        return pa.Table.from_arrays(result.columns + scores.columns, schema=fields)
+    frame = to_polars(scores)
+    if kind == "numpy" or keep == []:
+        return frame
+    kept = table if keep is None else table[keep]
+    return (kept if rows is None else kept[rows]).hstack(frame)
+
+
+def to_polars(table: pa.Table) -> Any:
+    import polars as pl
+
+    return pl.DataFrame([pl.Series(name, table[name]) for name in table.column_names])
+
+
+def _pandas(frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table) -> Any:
+    import pandas as pd
+
+    if keep is not None:
+        labels = {str(label): label for label in frame.columns}
+        frame = frame[[labels[name] for name in keep]]
+    if rows is not None:
+        frame = frame.iloc[rows]
+
+    def values(column: pa.ChunkedArray) -> Any:
+        # NumPy's booleans and integers have no null.
+        if column.type == pa.bool_():
+            return pd.BooleanDtype().__from_arrow__(column)
+        if pa.types.is_integer(column.type) and column.null_count:
+            return pd.array(column.to_pandas(types_mapper=pd.ArrowDtype))
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            return pd.StringDtype("pyarrow", np.nan).__from_arrow__(column)
+        return column.to_numpy()
+
+    added = {name: values(scores[name]) for name in scores.column_names}
+    return pd.concat([frame, pd.DataFrame(added, frame.index, copy=False)], axis=1)

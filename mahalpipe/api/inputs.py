@@ -1,0 +1,64 @@
+"""The `data` argument: a path, or a table in memory."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mahalpipe.engine import Engine
+from mahalpipe.errors import JobError
+from mahalpipe.job import Settings, Source, settings_from
+from mahalpipe.model.fitted import FittedModel
+from mahalpipe.sources.dataset import Dataset, Planner
+from mahalpipe.sources.listing import list_files
+from mahalpipe.sources.tables import table_dataset
+from mahalpipe.sources.units import Unit
+from mahalpipe.stages.csv_copies import CsvCopies, csv_needs
+from mahalpipe.state.cache import Cache
+from mahalpipe.storage import Store
+
+
+def is_path(data: Any) -> bool:
+    paths = data if isinstance(data, list | tuple) and data else [data]
+    return isinstance(paths[0], str | os.PathLike)
+
+
+def settings_for(data: Any, keywords: Mapping[str, Any]) -> Settings:
+    """Job keys as keywords, with `data` as the input."""
+    section = keywords.get("input") or {}
+    if not isinstance(section, Mapping) or "path" in section:
+        raise JobError("`data` is the input. `input` takes its other keys, such as `where`.")
+    if is_path(data):
+        keywords = {**keywords, "input": {**section, "path": data}}
+    settings = settings_from(keywords)
+    unusable = settings.model_fields_set & {"alerts", "schedule"}
+    unusable |= {
+        f"output.{key}" for key in settings.output.model_fields_set & {"path", "rescore", "report"}
+    }
+    if unusable:
+        raise JobError(f"`{min(unusable)}` applies to jobs that write files. Use `mahalpipe.run`.")
+    return settings
+
+
+@contextmanager
+def opened(
+    data: Any,
+    job: Settings,
+    source: Source,
+    saved: FittedModel | None,
+    array_names: Sequence[str] | None,
+) -> Iterator[tuple[Dataset[Unit], Engine]]:
+    key = "input" if source is job.input else "train"
+    if not is_path(data):
+        # A table is already here, so a cluster that merely happens to be active is passed over.
+        scheduler = job.engine.scheduler or "threads"
+        with Engine(job.engine.model_copy(update={"scheduler": scheduler})) as engine:
+            yield table_dataset(data, source, key, array_names), engine
+        return
+    with Engine(job.engine) as engine, tempfile.TemporaryDirectory(prefix="mahalpipe-") as folder:
+        listing = list_files(source)
+        paths = [(listing.files[0].store, listing.files[0].path)]
+        engine.check_workers(paths + [(Store(), folder)] * any(f.is_csv for f in listing.files))
+        copies = CsvCopies(engine, Cache(Store(), folder), csv_needs(job, saved))
+        yield Planner(copies).plan(listing, source, key), engine

@@ -1,0 +1,261 @@
+"""Fitting, saving and scoring from Python."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mahalpipe.api import frames
+from mahalpipe.api.inputs import is_path, opened, settings_for
+from mahalpipe.encoding import plain
+from mahalpipe.engine import Engine
+from mahalpipe.errors import JobError, UserError
+from mahalpipe.job import Settings
+from mahalpipe.job.schema import Output
+from mahalpipe.model.files import load_model, save_model
+from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.p_values import Law
+from mahalpipe.sources.batches import Batch
+from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.tables import kind_of
+from mahalpipe.sources.units import Unit
+from mahalpipe.stages import columns as output_columns
+from mahalpipe.stages.comparing import compare_models
+from mahalpipe.stages.evaluation import evaluate_on
+from mahalpipe.stages.fit_settings import adopt
+from mahalpipe.stages.fitting import fit_model
+from mahalpipe.stages.passes import run_pass
+from mahalpipe.stages.scorer import Scorer
+from mahalpipe.stages.summary import describe_model
+from mahalpipe.stages.training import Training, TrainingPlan
+from mahalpipe.stats.arrays import Floats, Ints, diagonals
+from mahalpipe.storage import is_url, store_for
+
+PathLike = str | os.PathLike[str]
+_SCORING_KEYS = ("outliers", "output", "engine")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A fitted model. Get one from `fit` or `load`."""
+
+    _fitted: FittedModel
+    _keywords: Mapping[str, Any] = field(default_factory=dict)  # how to score, unless told anew
+    _array_names: Sequence[str] | None = None
+
+    @property
+    def features(self) -> list[str]:
+        return self._fitted.feature_names
+
+    @property
+    def feature_entries(self) -> list[str | dict[str, str]]:
+        """The features as a job lists them, with any expressions."""
+        return self._fitted.feature_entries
+
+    @property
+    def keys(self) -> list[Any] | None:
+        """The classes, or the groups as tuples of text. None for a plain fit."""
+        model = self._fitted
+        if model.label:
+            return output_columns.class_values(model).to_pylist()
+        return list(model.keys) if model.group_by else None
+
+    @property
+    def mean(self) -> Floats:
+        """(n_features,), or one row for each of `keys`."""
+        return self._by_key(self._fitted.gaussians.mean)
+
+    @property
+    def covariance(self) -> Floats:
+        """(n_features, n_features), or one matrix for each of `keys`."""
+        return self._by_key(self._fitted.gaussians.covariance)
+
+    def _by_key(self, stack: Floats) -> Floats:
+        model = self._fitted
+        view = np.broadcast_to(stack, (len(model.keys), *stack.shape[1:]))  # read-only
+        return view if model.label or model.group_by else view[0]
+
+    @property
+    def rank(self) -> int:
+        return self._fitted.rank
+
+    @property
+    def model_id(self) -> str:
+        return self._fitted.model_id
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._fitted.warnings)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `mahalpipe inspect --json` shows."""
+        model = self._fitted
+        facts = {
+            "rows": model.training["rows"],
+            "settings": model.settings,
+            "warnings": model.warnings,
+        }
+        spread = {
+            "mean": model.overall.mean[0],
+            "sd": np.sqrt(diagonals(model.overall.covariance[0])),
+        }
+        return plain(describe_model(model) | facts | spread)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.model_id}: {len(self.features)} features, rank {self.rank}>"
+
+    def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write JSON to `path`. A large model puts an .npz file beside it."""
+        location = _location(path)
+        save_model(self._fitted, store_for(location, storage_options), location)
+
+    def score(self, data: Any, **keywords: Any) -> Any:
+        """The table with its scores: pandas, Polars or Arrow as given, and Polars for a path.
+        An array gives a Polars frame of the scores alone.
+
+        Keywords are the job keys `outliers`, `output`, `input` and `engine`. Each replaces the one
+        given to `fit`.
+        """
+        model, job, names = self._fitted, self._job(data, keywords), self._names_for(data)
+        with opened(data, job, job.input, model, names) as (dataset, engine):
+            catalog = dataset.catalog
+            keep = output_columns.carried_names(catalog, job)
+            # Files must be read for their columns; a table in memory has them already.
+            read = keep + catalog.partition_keys if is_path(data) else []
+            carried = output_columns.carried_schema(catalog, read)
+            job, trained = _training_rows(job, model, dataset, engine)
+            scorer = Scorer.make(job, model, dataset, read, trained).with_cutoff(engine, dataset)
+            step = partial(_score_batch, scorer, job.output, carried)
+            parts = run_pass(engine, "Scoring", dataset, scorer.reader, step) or []
+        if parts:
+            scores = pa.Table.from_batches([part.scores for part in parts])
+        else:
+            scores = pa.schema(
+                [*carried, *output_columns.added_schema(scorer, job.output)]
+            ).empty_table()
+        if is_path(data):
+            return frames.to_polars(scores)
+        rows = None
+        if len(scores) < dataset.n_rows:
+            rows = np.concatenate([np.zeros(0, int), *(part.rows for part in parts)])
+        return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores)
+
+    def holdout_evaluation(self, data: Any, **keywords: Any) -> dict[str, Any] | None:
+        """The evaluation on the rows of `data` that this model's `holdout` and `seed` keep back.
+
+        A row of a file stays held out as files come and go, so models fitted at different times
+        can be compared on the same rows. None if there are no such rows.
+        """
+        model, job = self._fitted, self._job(data, keywords)
+        if not (job.classify and job.classify.holdout):
+            raise JobError("This model has no holdout. Fit it with `classify.holdout`.")
+        with opened(data, job, job.input, model, self._names_for(data)) as (dataset, engine):
+            plan = TrainingPlan.make(_as_fitted(job, model, job.input.where), dataset)
+            return evaluate_on(plan, engine, model)
+
+    def _job(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
+        given = {**self._keywords, **keywords}
+        if given.keys() & {"features", "train"}:
+            raise JobError("`features` and `train` belong to the fit. Leave them out here.")
+        given["model"] = {**given.get("model", {}), "path": "/"}  # as a job with a saved model
+        return adopt(settings_for(data, given), self._fitted, "the model", None)
+
+    def _names_for(self, data: Any) -> Sequence[str] | None:
+        if is_path(data) or kind_of(data) != "numpy":
+            return None
+        names = self._array_names
+        return names if names and (len(names),) == np.shape(data)[1:] else self.features
+
+
+def fit(data: Any, *, columns: Sequence[str] | None = None, **keywords: Any) -> Model:
+    """Fit on a path, or on a pandas, Polars, Arrow or NumPy table.
+
+    Keywords are job keys. `features` defaults to every numeric column. An array's columns are
+    named by `columns`, or by `features` if it lists one name for each, or else x0, x1, ...
+    """
+    job = settings_for(data, {"features": ["*"], **keywords})
+    if job.model.path:
+        raise JobError("`model.path` leaves nothing to fit. Use `mahalpipe.load`.")
+    if not is_path(data) and kind_of(data) == "numpy":
+        columns = columns or _names_from_features(job, np.shape(data)[-1] if np.ndim(data) else 0)
+    elif columns:
+        raise JobError("`columns` names the columns of an array. Choose a table's with `features`.")
+    with opened(data, job, job.training, None, columns) as (dataset, engine):
+        fitted, _ = fit_model(TrainingPlan.make(job, dataset), engine)
+    kept = {key: keywords[key] for key in _SCORING_KEYS if key in keywords}
+    if job.classify and job.classify.reject:
+        kept["classify"] = {"label": job.classify.label, "reject": True}
+    return Model(fitted, kept, columns)
+
+
+def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Model:
+    """From a model file or an output folder."""
+    location = _location(path)
+    return Model(load_model(store_for(location, storage_options), location))
+
+
+def compare(first: Model | PathLike, second: Model | PathLike) -> dict[str, Any]:
+    """What `mahalpipe compare --json` shows."""
+    models = (each if isinstance(each, Model) else load(each) for each in (first, second))
+    return compare_models(*(model._fitted for model in models))
+
+
+def _location(path: PathLike) -> str:
+    text = os.fspath(path)
+    return text.rstrip("/") if is_url(text) else Path(text).expanduser().absolute().as_posix()
+
+
+def _names_from_features(job: Settings, width: int) -> list[str]:
+    default = [f"x{place}" for place in range(width)]
+    names = [each for each in job.features if isinstance(each, str) and "*" not in each]
+    return names if len(names) == width and not set(names) <= set(default) else default
+
+
+def _as_fitted(job: Settings, model: FittedModel, where: str | None) -> Settings:
+    """A job that would pick training rows as the model's did."""
+    source = job.input.model_copy(
+        update={"where": where, "null_values": model.settings["null_values"]}
+    )
+    return job.model_copy(update={"features": model.feature_entries, "train": source})
+
+
+def _training_rows(
+    job: Settings, model: FittedModel, dataset: Dataset[Unit], engine: Engine
+) -> tuple[Settings, dict[str, str]]:
+    """The exact law needs to know whether these are the very rows that the model was fitted on.
+    Equal counts and means say that they are."""
+    facts = model.training
+    if (
+        dataset.n_rows != facts.get("rows_total")
+        or not Law.choose(model, job.outliers.p_values).exact.any()
+    ):
+        return job, {}
+    as_fitted = _as_fitted(job, model, facts["where"])
+    try:
+        plan = TrainingPlan.make(as_fitted, dataset.filtered_by(facts["where"], "train"))
+        found, gaussians = Training.survey(plan, engine, None).moments, model.gaussians
+    except UserError:  # such as a missing label column: then they are other rows
+        return job, {}
+    same = np.array_equal(found.count, gaussians.count) and np.allclose(
+        found.mean, gaussians.mean, rtol=1e-14, atol=1e-9 * gaussians.factor.sd
+    )
+    pieces = (piece for unit in dataset.units for piece in unit.pieces)
+    return as_fitted, {piece.identity: piece.name for piece in pieces if same}
+
+
+class _Part(NamedTuple):
+    scores: pa.RecordBatch
+    rows: Ints  # their numbers in the table
+
+
+def _score_batch(scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch) -> list[_Part]:
+    verdict = scorer.judge(batch)
+    scores = output_columns.result_batch(scorer, batch, verdict, carried, output)
+    rows = batch.unit.pieces[0].first_row + batch.positions()
+    return [_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows)]

@@ -1,0 +1,18 @@
+"""Prefect flows. Each takes a job's path, so that nothing secret becomes a flow parameter."""
+
+import os
+
+# Prefect reads these when it is first imported. It reports usage to its makers unless told not to.
+for _name, _value in {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+    # On two cores the temporary server needs about the 20 s that it is given by default.
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120",
+}.items():
+    os.environ.setdefault(_name, _value)
+
+from mahalpipe.flows.jobs import ALERT_EVENT, fit_job, run_job, score_job  # noqa: E402
+
+__all__ = ["ALERT_EVENT", "fit_job", "run_job", "score_job"]
