@@ -174,7 +174,7 @@ class ObjectStore(Store):
             return None
 
     def read_end(self, path: str, size: int, length: int) -> bytes:
-        return self.fs.cat_file(path, max(size - length, 0), size) if size else b""
+        return self.fs.cat_file(path, start=max(size - length, 0), end=size) if size else b""
 
     @contextmanager
     def writing(self, path: str) -> Iterator[str]:

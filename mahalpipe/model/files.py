@@ -18,7 +18,7 @@ from mahalpipe.stats.pca import Pca
 from mahalpipe.storage import Store
 from mahalpipe.version import FORMAT_VERSION, VERSION
 
-_INLINE_NUMBERS = 20_000
+_INLINE_NUMBERS = 10_000
 
 
 def model_files(model: FittedModel, name: str = "model.json") -> dict[str, bytes]:

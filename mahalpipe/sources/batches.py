@@ -127,7 +127,15 @@ def _text_everywhere(catalog: Catalog, name: str) -> bool:
 
 
 def filtered(table: pa.RecordBatch, kept: Mask) -> pa.RecordBatch:
-    return table.filter(to_arrow(kept))
+    def pick(column: pa.Array) -> pa.Array:
+        try:
+            return column.filter(mask)
+        except pa.ArrowNotImplementedError:  # Arrow cannot filter its view types
+            runs = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2)
+            return pa.concat_arrays([column[:0], *(column[start:stop] for start, stop in runs)])
+
+    mask = to_arrow(kept)
+    return pa.RecordBatch.from_arrays(list(map(pick, table.columns)), schema=table.schema)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

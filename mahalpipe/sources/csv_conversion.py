@@ -86,7 +86,9 @@ class _Conversion:
                         encoding=self.settings.encoding,
                     ),
                     pyarrow.csv.ParseOptions(
-                        layout.separator, newlines_in_values=True, invalid_row_handler=on_ragged
+                        delimiter=layout.separator,
+                        newlines_in_values=True,
+                        invalid_row_handler=on_ragged,
                     ),
                     pyarrow.csv.ConvertOptions(
                         column_types=dict.fromkeys(layout.names, pa.string()),

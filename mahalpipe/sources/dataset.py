@@ -101,7 +101,6 @@ class Planner:
             if (stored.path, file.name) not in self._footers:
                 found, schema = read_footer(file, stored)
                 # Thousands of files share a few schemas, which are held once each.
-                schema = schema if file.is_csv else schema.remove_metadata()
                 schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
                 self._footers[stored.path, file.name] = found, schema
             return self._footers[stored.path, file.name]

@@ -20,6 +20,11 @@ _BEYOND_THE_ROW = re.compile(
     r"|\b(now|today|random|rand|uuid)\s*\(",
     re.IGNORECASE,
 )
+_USES_DATES = re.compile(
+    r"\b(date|timestamp|datetime|interval)\s*['(]|(::|\bas\s)\s*(date|timestamp|datetime)\b"
+    r"|\b(extract|date_part|date_trunc|strftime)\s*\(",
+    re.IGNORECASE,
+)
 MAX_CHARACTERS = 100_000
 
 
@@ -96,7 +101,7 @@ class Expression:
     def _frame(self, columns: Mapping[str, pa.Array]) -> pl.DataFrame:
         series = {name: pl.Series(array.cast(self.stored[name])) for name, array in columns.items()}
         return pl.DataFrame(
-            {name: _read(each, self.read_as[name]) for name, each in series.items()}
+            {name: _read(each, self.read_as[name], self.text) for name, each in series.items()}
         )
 
     def _select(self, frame: pl.DataFrame) -> pl.Series:
@@ -115,20 +120,28 @@ def prunable_partitions(
         names = list(dict.fromkeys(part.meta.root_names()))
         if not names or any(name not in values or name in coded for name in names):
             continue
-        for choice in product(*[_readings(pa.string(), condition=True)] * len(names)):
+        for choice in product(*[(pl.String(), pl.Float64())] * len(names)):
             # Where no reading works, nothing is pruned, and binding reports the fault.
             with suppress(pl.exceptions.PolarsError):
-                frame = pl.DataFrame(list(map(_read, map(values.get_column, names), choice)))
+                frame = pl.DataFrame(
+                    [_read(values[n], k, text) for n, k in zip(names, choice, strict=True)]
+                )
                 if part.meta.is_row_separable(schema=frame.schema):
                     failing |= frame.select(part.not_().fill_null(True)).to_series()
                 break
     return failing.to_list()
 
 
-def _read(values: pl.Series, kind: pl.DataType) -> pl.Series:
+def _read(values: pl.Series, kind: pl.DataType, text: str) -> pl.Series:
+    """Text that the expression cannot use as text is read as numbers or, failing that, as dates."""
     if values.dtype == pl.String and kind.is_temporal():
-        values = values.str.to_date() if kind == pl.Date else values.str.to_datetime()
-    values = values.cast(kind)
+        return values.str.to_datetime()
+    try:
+        values = values.cast(kind)
+    except pl.exceptions.InvalidOperationError:
+        if not _USES_DATES.search(text):
+            raise
+        return values.str.to_datetime()
     if kind.is_float() and not (finite := values.is_finite()).all():
         return values.set(finite.not_().fill_null(False), None)
     return values
@@ -137,7 +150,7 @@ def _read(values: pl.Series, kind: pl.DataType) -> pl.Series:
 def _readings(kind: pa.DataType, condition: bool) -> list[pl.DataType]:
     """The types to try a column as. Partition values and CSV dates arrive as text."""
     if is_text(kind):
-        return [pl.String(), pl.Float64(), pl.Date(), pl.Datetime()]
+        return [pl.String(), pl.Float64(), pl.Datetime()]
     own = pl.Series(pa.nulls(0, kind)).dtype
     # Arithmetic in a narrow type would overflow or round.
     if own.is_integer() and condition:

@@ -85,6 +85,8 @@ def read_footer(file: SourceFile, stored: SourceFile) -> tuple[ParquetSource, pa
         groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
     for key in partition_values(file.partition).keys() & set(schema.names):
         _check_single_valued(file, key, groups)
+    # A converted CSV file says in its footer what types its text columns could have.
+    schema = schema.with_metadata(metadata.metadata) if file.is_csv else schema.remove_metadata()
     sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
     return ParquetSource(file, stored, zlib.crc32(footer), sizes), schema
 

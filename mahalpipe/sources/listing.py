@@ -56,7 +56,7 @@ def list_files(source: Source) -> Listing:
     files: dict[str, SourceFile] = {}
     skipped: list[str] = []
     for path, store, (folder, pattern), top in zip(paths, stores, located, folders, strict=True):
-        _refuse_table_format(store, folder, pattern)
+        _refuse_table_format(store, folder)
         found = []
         for name, stat in sorted(_matches(store, folder, pattern).items()):
             full = f"{folder}/{name}"
@@ -157,10 +157,8 @@ def _is_csv(store: Store, path: str, stat: Stat, named: bool) -> bool | None:
         return False if file.read(4) == b"PAR1" else None
 
 
-def _refuse_table_format(store: Store, folder: str, pattern: str | list[str]) -> None:
+def _refuse_table_format(store: Store, folder: str) -> None:
     """Looks above the input too, which may name one partition of such a table."""
-    if isinstance(pattern, str):
-        return
     top = _above_partitions(folder)
     for name in (*_TABLE_FORMATS, "metadata"):
         if store.is_folder(f"{top}/{name}"):

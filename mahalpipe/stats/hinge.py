@@ -6,7 +6,7 @@ import numpy as np
 
 from mahalpipe.stats.arrays import Floats
 
-_MAX_STEPS = 150
+_MAX_STEPS = 300
 _TOLERANCE = 1e-8
 
 
@@ -36,7 +36,7 @@ class HingeProblem:
         plane = np.zeros(len(rows))
         # plane @ rows + loss - surplus = 1 throughout. Each primal row has a dual row, and the two
         # duals sum to the cost.
-        primal = np.array([np.ones(len(cost)), np.full(len(cost), 2.0)])  # surplus, loss
+        primal = cost.max() / cost + np.array([[0.0], [1.0]])  # surplus, loss
         dual = np.array([cost, cost]) / 2
         infeasibility, scaled = 1.0, np.empty_like(rows)
         for _ in range(_MAX_STEPS):
@@ -53,11 +53,10 @@ class HingeProblem:
 
             _, d_primal, d_dual, length = newton.step(-primal * dual)
             left = np.vdot(primal + length * d_primal, dual + length * d_dual) / gap
-            target = left**3 * gap * cost / (2 * cost.sum())
-            d_plane, d_primal, d_dual, length = newton.step(
-                target - primal * dual - length * d_primal * d_dual
-            )
-            length *= 0.995
+            target = left**3 * gap / primal.size
+            change = target - primal * dual - d_primal * d_dual
+            d_plane, d_primal, d_dual, length = newton.step(change)
+            length *= 0.99
             plane = plane + length * d_plane
             primal += length * d_primal
             dual += length * d_dual

@@ -1,0 +1,139 @@
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+
+import mahalpipe
+
+from support import B, column, gaussian, oracle, table
+
+PRECISION = np.array([[1, 0.5, 0.5], [0.5, 1, 0.5], [0.5, 0.5, 1]])
+KINDS = {"pandas": pa.Table.to_pandas, "polars": pl.DataFrame, "arrow": lambda data: data}
+FITS = [
+    *(
+        {"model": {"estimator": name}}
+        for name in ("sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity")
+    ),
+    *(
+        {"classify": {"label": "g", "method": name}}
+        for name in ("minimum_distance", "mahalanobis", "svm")
+    ),
+    {
+        "classify": {"label": "g", "reject": True},
+        "model": {"pca": 2},
+        "output": {"extra": ["components"]},
+    },
+    {"group_by": "g", "outliers": {"top": 5}},
+    {"outliers": {"p_values": "empirical", "missing": "partial"}},
+]
+
+
+@pytest.mark.parametrize("keys", FITS, ids=str)
+def test_tables_in_memory_score_as_files_do(site, keys):
+    labels = np.arange(600) % 2
+    rows = gaussian(600) + labels[:, None]
+    rows[3, 1] = np.nan
+    data = table(rows, g=np.array(["a", "b"])[labels])
+    expected = pl.DataFrame(site.result(data, **keys))
+    for convert in KINDS.values():
+        frame = convert(data)
+        scores = mahalpipe.fit(frame, **keys).score(frame)
+        assert type(scores) is type(frame)
+        found = pl.DataFrame(pa.table(scores)).fill_nan(None)
+        assert found.equals(expected.fill_nan(None))
+
+
+@pytest.mark.parametrize("keys", FITS, ids=str)
+def test_a_saved_model_scores_to_the_same_bits(tmp_path, keys):
+    data = table(gaussian(300), g=np.arange(300) % 2)
+    model = mahalpipe.fit(data, features=["x", "y", "z"], **keys)
+    model.save(tmp_path / "m.json")
+    loaded = mahalpipe.load(tmp_path / "m.json")
+    assert loaded.score(data, **keys) == model.score(data)
+
+
+def test_a_damaged_or_later_model_is_refused(tmp_path):
+    mahalpipe.fit(B).save(path := tmp_path / "m.json")
+    document = json.loads(path.read_text())
+    for change, message in [
+        ({"format_version": 99}, "Upgrade"),
+        ({"features": ["a", "b"]}, "damaged"),
+    ]:
+        path.write_text(json.dumps(document | change))
+        with pytest.raises(mahalpipe.DataError, match=message):
+            mahalpipe.load(path)
+
+
+def test_pandas_keeps_its_index_and_its_own_columns():
+    frame = pd.DataFrame(gaussian(50), index=list("ab") * 25).assign(junk=[{}, 1] * 25)
+    model = mahalpipe.fit(frame)
+    scores = model.score(frame)
+    pd.testing.assert_frame_equal(scores[frame.columns], frame)
+    assert_allclose(scores["mahalanobis"] ** 2, oracle(frame[[0, 1, 2]].to_numpy()))
+    top = model.score(frame, outliers={"top": 3}, output={"rows": "outliers", "keep": [0]})
+    pd.testing.assert_series_equal(
+        top[0], scores[0][scores["mahalanobis"].rank(ascending=False) <= 3]
+    )
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_arrays_give_a_polars_frame(order):
+    rows = np.array(gaussian(300_000), order=order)
+    model = mahalpipe.fit(rows, features=["a", "b", "c"])
+    scores = model.score(rows)
+    assert isinstance(scores, pl.DataFrame)
+    assert_allclose(scores["mahalanobis"] ** 2, oracle(rows), rtol=1e-9)
+    assert_allclose(model.covariance, np.cov(rows.T))
+    assert_array_equal(
+        column(model.score(table(rows[:9, ::-1], "cba")), "is_outlier"), scores["is_outlier"][:9]
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_empty_table_scores_as_empty(kind):
+    scores = mahalpipe.fit(table(B)).score(KINDS[kind](table(B[:0])))
+    assert scores.shape == (0, 6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: mahalpipe.fit(B, alpha=0.1), "belongs under `outliers`"),
+        (lambda: mahalpipe.fit(B, output="out"), "mahalpipe.run"),
+        (lambda: mahalpipe.fit(B[:, 0]), "Reshape"),
+        (lambda: mahalpipe.fit(B).score(np.ones((2, 3))), "3 columns, but there are 2"),
+        (lambda: mahalpipe.fit(table(B)).score(table(B[:, :1])), "no column `y`"),
+        (lambda: mahalpipe.fit(B).score(B, model={"estimator": "mcd"}), "fitted with sample"),
+        (lambda: mahalpipe.distance([1], [2]), "exactly one"),
+        (
+            lambda: mahalpipe.distance([1, 2], [2, 1], covariance=[[1, 1], [1, 1]]),
+            "positive definite",
+        ),
+    ],
+)
+def test_a_faulty_call_says_what_to_change(call, message):
+    with pytest.raises(mahalpipe.UserError, match=message):
+        call()
+
+
+def test_distance_gives_the_known_values():
+    points = [[1, 0, 0], [0, 2, 0], [2, 0, 0]]
+    assert_allclose(
+        mahalpipe.distance(points, [0, 1, 0], precision=PRECISION), [1, 1, 1.7320508075688772]
+    )
+    assert mahalpipe.distance(
+        points[0], [0, 1, 0], covariance=np.linalg.inv(PRECISION)
+    ) == pytest.approx(1)
+
+
+def test_all_pairs_stay_accurate_for_near_identical_points():
+    first = gaussian(200, 8) + 1e4
+    second = np.vstack([first + 1e-9 * gaussian(200, 8, seed=1), first])
+    covariance = np.cov(first.T)
+    expected = cdist(first, second, "mahalanobis", VI=np.linalg.inv(covariance))
+    assert_allclose(mahalpipe.distance(first, second, covariance=covariance), expected, rtol=1e-9)

@@ -1,0 +1,147 @@
+"""CSV as spreadsheets and people save it: the clean file's result, or an error with the cause."""
+
+import gzip
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from support import gaussian, oracle, squared
+
+CLEAN = "code,name,n,temp,flow rate\n" + "".join(
+    f"{place:03},{name},{place},{temp},{flow}\n"
+    for place, (name, temp, flow) in enumerate(
+        [
+            ("é", 1.5, 1200.25),
+            ("NA", -2.25, 900),
+            ("c", 3, 1500.5),
+            ("d", 0.125, 700),
+            ("e", 7, 800.75),
+        ]
+    )
+)
+ROWS = np.array([[1.5, 1200.25], [-2.25, 900], [3, 1500.5], [0.125, 700], [7, 800.75]])
+FEATURES = ["temp", "flow rate"]
+HEADER, BODY = CLEAN.split("\n", 1)
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+SAME_RESULT = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no final newline": CLEAN.rstrip(),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "decimal commas": EUROPEAN,
+    "decimal commas with grouping": EUROPEAN.replace("1200,25", "1.200,25"),
+    "grouping": CLEAN.replace("1200.25", '"1,200.25"').replace("1500.5", "1\u00a0500.5"),
+    "separator hint": "sep=;\n" + EUROPEAN,
+    "title rows": 'Plant 7, "temp" log\n\nExported today,,,,\n,,,,\n' + CLEAN,
+    "title rows with crlf": ("Report\n\n" + CLEAN).replace("\n", "\r\n"),
+    "blank rows": f"\n{HEADER}\n\n,,,,\n{BODY}  \n,,\n\n",
+    "header case and spaces": "code,name,n, TEMP ,Flow  Rate\n" + BODY,
+    "quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
+    "padded numbers": CLEAN.replace(",1.5,", ", 1.5 ,")
+    .replace("-2.25", "\u22122.25")
+    .replace(",7,", ",+7e0,"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+}
+
+
+@pytest.mark.parametrize("kind", SAME_RESULT)
+def test_each_way_of_saving_gives_the_clean_result(site, kind):
+    site.write(SAME_RESULT[kind], "a.csv")
+    scores = site.result(features=FEATURES)
+    assert_allclose(squared(scores), oracle(ROWS))
+    assert scores.column_names[:6] == ["code", "name", "n", *FEATURES, "mahalanobis"]
+    assert scores.select([0, 1, 2]).slice(0, 2).to_pydict() == {
+        "code": ["000", "001"],
+        "name": ["é", "NA"],
+        "n": [0, 1],
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "gbk"])
+def test_another_encoding_is_one_setting_that_the_error_names(site, encoding):
+    site.write(gzip.compress(CLEAN.encode(encoding)), "a.csv.gz")
+    site.refuses("csv.encoding", features=FEATURES)
+    assert (
+        site.result(features=FEATURES, input={"csv": {"encoding": encoding}})["name"][0].as_py()
+        == "é"
+    )
+
+
+@pytest.mark.parametrize("marker", ["", "NA", "n/a", " null ", "#N/A", "NaN", "offline"])
+def test_markers_are_missing_values(site, marker):
+    site.write(f"{CLEAN}005,f,5,{marker},1\n", "a.csv")
+    assert (
+        site.result(features=FEATURES, input={"null_values": ["offline"]})["score_note"][5].as_py()
+        == "missing"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            f"Title\n\n{CLEAN}\n005,f,5,warm,1\n",
+            r"a.csv, line 10, column `temp`: 'warm' is not a number",
+        ),
+        (
+            CLEAN.replace("900", '"1,234"'),
+            r"line 3, column `flow rate`: '1,234' could be.*csv.decimal",
+        ),
+        (EUROPEAN.replace("900", "1.234"), r"line 3, column `flow rate`: '1.234' could be"),
+        ("temp;flow rate\n1;1.234\n2;2.500\n", r"line 2, column `flow rate`: '1.234' could be"),
+        (CLEAN.replace("900", '"9,5"'), r"line 3, column `flow rate`: '9,5' is not a number"),
+        (CLEAN.replace("900", "12%"), "'12%' is not a number"),
+        (CLEAN + "Total,5\n", "line 7: 2 cells, but the header has 5"),
+        (CLEAN.replace("c,2", "c,d,2"), "line 4: 6 cells"),
+        ('temp,flow rate,note\n1,2,a\n3,1,"open\n4,4,b\n', "line 3: a quote is not closed"),
+        (CLEAN + CLEAN, "line 7, column `temp`"),
+        (CLEAN.replace("name", "temp"), "two columns are named `temp`"),
+        (BODY, "no header row"),
+        (HEADER, "no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_what_cannot_be_read_safely_is_refused_by_place_and_cause(site, text, message):
+    site.write(text, "a.csv")
+    site.refuses(message, features=FEATURES)
+    assert not site.output.exists()
+
+
+@pytest.mark.parametrize(("decimal", "value"), [(".", 1234), (",", 1.234)])
+def test_a_stated_decimal_mark_settles_an_ambiguous_number(site, decimal, value):
+    site.write("x;y\n1;1,234\n2;5\n4;1\n9;3\n", "a.csv")
+    assert site.result(input={"csv": {"decimal": decimal}})["y"][0].as_py() == value
+
+
+def test_a_cut_gzip_file_is_refused(site):
+    site.write(gzip.compress(CLEAN.encode())[:-20], "a.csv.gz")
+    site.refuses("a.csv.gz is damaged or cut short", features=FEATURES)
+
+
+def test_a_carried_column_is_typed_only_if_every_file_allows_it(site):
+    site.write("x,y,a,b,c,d\n1,2,1,1,0.5,1.10\n2,1,2,NA,2.0,1.1\n", "a.csv")
+    site.write("x,y,a,b,c,d\n4,4,007,3,1,2\n0,3,4,4,,3\n", "b.csv")
+    assert site.result().select([*"abcd"]).to_pydict() == {
+        "a": ["1", "2", "007", "4"],
+        "b": [1, None, 3, 4],
+        "c": [0.5, 2, 1, None],
+        "d": ["1.10", "1.1", "2", "3"],
+    }
+
+
+def test_a_file_of_many_blocks_is_converted_once_and_faults_keep_their_line(site):
+    rows = gaussian(60_000)
+    text = "x,y,z,note\n" + "".join(f'{x},{y},{z},"two\nlines"\n' for x, y, z in rows)
+    site.write(text, "a.csv")
+    assert_allclose(squared(site.result(input={"where": "x < 99.5"})), oracle(rows), rtol=1e-9)
+    [copy] = site.output.glob("_state/csv/*.parquet")
+    written = copy.stat().st_mtime_ns
+    site.run(input={"where": "x < 99.5"}, outliers={"alpha": 0.5})
+    assert copy.stat().st_mtime_ns == written
+    site.write(text + "1,oops,1,a\n", "a.csv")
+    site.refuses("line 120002, column `y`")

@@ -1,0 +1,197 @@
+"""Flows against a real Prefect server."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import s3fs
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+import mahalpipe
+from mahalpipe import flows
+from mahalpipe.stages.run import Run
+
+from services import free_port, s3_server, started, wait_for
+from support import ROOT, B, cli, gaussian, table
+
+
+@pytest.fixture(scope="module")
+def server():
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    with (
+        started(
+            "prefect",
+            "server",
+            "start",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            "--no-ui",
+            port=port,
+        ),
+        temporary_settings({PREFECT_API_URL: url}),
+        httpx.Client(base_url=url, trust_env=False, timeout=30) as client,
+    ):
+        client.environment = os.environ | {"PREFECT_API_URL": url}
+        yield client
+
+
+def records(server, kind, **query):
+    return server.post(f"/{kind}/filter", json=query).raise_for_status().json()
+
+
+def tasks_of_last_run(server, count):
+    [run] = records(server, "flow_runs", sort="START_TIME_DESC", limit=1)
+
+    def finished():
+        tasks = records(server, "task_runs", flow_runs={"id": {"any_": [run["id"]]}})
+        done = [task for task in tasks if task["state_type"] in ("COMPLETED", "FAILED")]
+        return len(done) == count and {
+            task["name"].split("-")[0]: task["run_count"] for task in done
+        }
+
+    return wait_for(finished, every=0.3)
+
+
+def events(server, name):
+    query = {"event": {"name": [name]}}
+    return wait_for(lambda: records(server, "events", filter=query)["events"], every=0.3)
+
+
+def test_diamonds_as_a_flow_shows_tasks_progress_logs_and_the_summary(server, tmp_path):
+    job = ROOT / "configs/diamonds.yaml"
+    result = cli("run", job, "--set", f"output={tmp_path}", "--json", env=server.environment)
+    assert json.loads(result.stdout)["outliers"] == 2677
+    assert tasks_of_last_run(server, 5) == dict.fromkeys(
+        ["list", "plan", "fit", "score", "publish"], 1
+    )
+    artifacts = records(server, "artifacts")
+    assert any(
+        each["key"] == "mahalpipe-diamonds" and "2,677" in each["data"] for each in artifacts
+    )
+    assert {
+        each["description"]: each["data"] for each in artifacts if each["type"] == "progress"
+    } == {"Fitting": 100, "Scoring": 100}
+    assert any("rows/s" in log["message"] for log in records(server, "logs"))
+
+
+def test_a_transient_failure_is_retried_and_a_changed_file_replans(server, site, monkeypatch):
+    site.write(gaussian(100))
+    score, faults = Run.score, [lambda: site.write(gaussian(50)), lambda: os.close(-1)]
+
+    def unreliable(run):
+        if faults:
+            faults.pop(0)()
+        score(run)
+
+    monkeypatch.setattr(Run, "score", unreliable)
+    monkeypatch.setattr(flows.jobs, "RETRY_SECONDS", [0])
+    assert flows.run_job(site.job_file())["rows"]["scored"] == 50
+    assert not faults
+
+
+def test_a_wrong_job_is_not_retried_and_prints_one_message(server, site):
+    site.write(B[:2])
+    result = cli("run", site.job_file(), "--prefect", env=server.environment)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert tasks_of_last_run(server, 3)["fit"] == 1
+
+
+def test_fit_job_then_score_job(server, site):
+    site.write(B)
+    assert flows.fit_job(site.job_file())["rows"] == {"fitted": 5, "scored": 0, "skipped": 0}
+    assert flows.score_job(str(site.job_file()))["rows"]["scored"] == 5
+
+
+def test_no_secret_reaches_the_server(server, site):
+    secret, port = "s3cr3t-never-shown", free_port()
+    options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "testing", "secret": secret}
+    with s3_server(port):
+        fs = s3fs.S3FileSystem(**options)
+        fs.mkdir("lake")
+        fs.put_file(str(site.write(gaussian(100))), "lake/in/a.parquet")
+        job = site.job_file(input="s3://lake/in", output="s3://lake/out")
+        arguments = (
+            "run",
+            job,
+            "--verbose",
+            "--set",
+            f"input.storage_options={json.dumps(options)}",
+        )
+        results = [
+            cli(*arguments, "--set", f"features={f}", env=server.environment)
+            for f in ("[x, y]", "[w]")
+        ]
+    assert [result.returncode for result in results] == [0, 2]
+    tasks_of_last_run(server, 2)
+    assert secret not in "".join(result.stdout + result.stderr for result in results)
+    stored = [
+        path.read_bytes() for path in Path(os.environ["PREFECT_HOME"]).rglob("*") if path.is_file()
+    ]
+    assert any(b"s3://lake/in" in contents for contents in stored)
+    assert not any(secret.encode() in contents for contents in stored)
+
+
+def test_nightly_monitoring_scores_what_is_new_and_raises_events(server, site):
+    nightly = runpy.run_path(ROOT / "flows/nightly_monitoring.py")["nightly_monitoring"]
+    site.write(gaussian(2000), "day=1/site=o'hare/a.parquet")
+    job = str(
+        site.job_file(
+            name="pumps.yaml",
+            train={"where": "day = 1"},
+            output={"rescore": "new"},
+            alerts={"outlier_rate": 0.05},
+        )
+    )
+    assert nightly(job) == {"alerts": [], "drifted": {}}
+    site.write(gaussian(2000, seed=1) + np.array([0, 4, 0]), "day=2/site=o'hare/a.parquet")
+    found = nightly(job)
+    assert found["drifted"]["day=2/site=o'hare"]["features"][0] == "y"
+    [alert] = events(server, flows.ALERT_EVENT)
+    assert alert["resource"]["prefect.resource.id"] == "mahalpipe.job.pumps"
+    assert alert["payload"]["alerts"] == found["alerts"] != []
+    assert list(events(server, "mahalpipe.drift")[0]["payload"]["partitions"]) == [
+        "day=2/site=o'hare"
+    ]
+
+
+def test_retraining_promotes_only_a_model_that_is_no_worse(server, site):
+    retraining = runpy.run_path(ROOT / "flows/retraining.py")["retraining"]
+    rows, promoted = gaussian(3000), str(site.root / "live/model.json")
+    site.write(table(rows, label=rows[:, 0] + rows[:, 1] > 20))
+
+    def attempt(features):
+        job = site.job_file(features=features, classify={"label": "label", "holdout": 0.3})
+        return retraining(str(job), promoted)["promoted"], mahalpipe.load(promoted).features
+
+    assert attempt(["x"]) == (True, ["x"])
+    assert attempt(["x", "y"]) == (True, ["x", "y"])
+    assert attempt(["z"]) == (False, ["x", "y"])
+
+
+def test_prefect_yaml_deploys_to_a_work_pool(server):
+    server.post("/work_pools/", json={"name": "mahalpipe", "type": "process"}).raise_for_status()
+    command = [
+        sys.executable,
+        "-m",
+        "prefect",
+        "--no-prompt",
+        "deploy",
+        "--all",
+        "--prefect-file",
+        "flows/prefect.yaml",
+    ]
+    subprocess.run(command, cwd=ROOT, env=server.environment, check=True, capture_output=True)
+    assert {each["name"] for each in records(server, "deployments")} == {
+        "diamonds",
+        "nightly",
+        "weekly",
+    }
