@@ -67,7 +67,7 @@ class Store:
         return Path(path).resolve().as_posix()
 
     def open(self, path: str, streaming: bool = False) -> IO[bytes]:
-        return Path(path).open("rb", buffering=-1 if streaming else 0)
+        return open(path, "rb", buffering=-1 if streaming else 0)  # noqa: PTH123 - as in `stat`
 
     def read(self, path: str) -> bytes | None:
         try:

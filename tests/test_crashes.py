@@ -96,9 +96,9 @@ def test_finished_units_are_not_redone_but_damaged_ones_are(site, monkeypatch):
     write, calls = scoring.write_scores, itertools.count()
 
     def write_four(*arguments):
-        write(*arguments)
         if next(calls) >= 4:
             raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(mahalpipe.RunError, match="No space left"):
         patch.setattr(scoring, "write_scores", write_four)

@@ -1,11 +1,18 @@
 """The `mahalpipe` command. Only this package prints."""
 
+import gc
 import os
 
 
 def main() -> None:
     # Set before NumPy loads: the engine runs one BLAS thread per worker, so more would only idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and no garbage. Sweeping them, at the start and again at exit,
+    # would be a tenth of a small job.
+    gc.set_threshold(200_000)
     from mahalpipe.cli.commands import app
 
-    app(prog_name="mahalpipe")
+    try:
+        app(prog_name="mahalpipe")
+    finally:
+        gc.freeze()

@@ -99,12 +99,9 @@ def model_lines(model: Result) -> Iterator[str]:
     yield from _facts(text.model_facts(model, model["rows"]))
     if first := model["training"].get("first_partition"):
         yield from _facts([("Trained", f"{first} to {model['training']['last_partition']}")])
-    ranges = model["training"].get("range", {})
-    rows = [
-        [name, *map(number, [mean, sd, *ranges.get(name, [None, None])])]
-        for name, mean, sd in zip(model["features"], model["mean"], model["sd"], strict=True)
-    ]
-    yield from _table(["feature", "mean", "sd", "least", "greatest"], rows, 40)
+    columns = zip(model["features"], model["mean"], model["sd"], strict=True)
+    rows = [[name, number(mean), number(sd)] for name, mean, sd in columns]
+    yield from _table(["feature", "mean", "sd"], rows, 40)
     yield from (f"Warning: {warning}" for warning in model["warnings"])
 
 

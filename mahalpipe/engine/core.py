@@ -10,6 +10,7 @@ from mahalpipe.engine.blas import single_threaded_blas
 from mahalpipe.engine.progress import Progress
 from mahalpipe.errors import JobError
 from mahalpipe.job.schema import EngineSettings
+from mahalpipe.stats.arrays import keep_freed_memory
 from mahalpipe.storage import Store
 
 U = TypeVar("U")
@@ -34,6 +35,7 @@ class Engine:
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
+        keep_freed_memory()
         scheduler = self.settings.scheduler
         if scheduler is None and "distributed" in sys.modules:
             from distributed.client import _get_global_client

@@ -15,6 +15,7 @@ from mahalpipe.engine.blas import single_threaded_blas
 from mahalpipe.engine.cancellation import watch
 from mahalpipe.engine.graph import Graph
 from mahalpipe.errors import MahalpipeError, RunError
+from mahalpipe.stats.arrays import keep_freed_memory
 
 
 def run_in_threads(graph: Graph, workers: int, finished: Callable[[Any], None]) -> Any:
@@ -70,6 +71,7 @@ def _hooks(finished: Callable[[Any], None]) -> list[tuple[Any, ...]]:
 def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
     single_threaded_blas()
+    keep_freed_memory()
 
     def exit_with_parent() -> None:
         parent = multiprocessing.parent_process()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 from mahalpipe.model.classifiers import GaussianClassifier, SvmClassifier
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.stats.arrays import (
-    TILE_ROWS,
     Columns,
     Floats,
     Ints,
@@ -59,12 +59,13 @@ def score_rows(
     n_rows, gaussians = len(columns[0]), model.gaussians
     notes = np.zeros(n_rows, np.uint8)
     codes = np.zeros(n_rows, np.intp) if groups is None else np.maximum(groups, 0)
-    confidence = table = None
+    confidence = table = squared = None
     # Missing values are left to spread through the arithmetic, and found afterwards.
     with np.errstate(all="ignore"):
         if model.classifier is not None:
-            codes, confidence, table = _classify(model, columns, partial, posteriors)
-        squared = gaussians.squared_distance(columns, codes)
+            codes, confidence, table, squared = _classify(model, columns, partial, posteriors)
+        if squared is None:
+            squared = gaussians.squared_distance(columns, codes)
         ranks = gaussians.factor.rank
         rank: Ints | int = int(ranks[0]) if ranks.min() == ranks.max() else ranks[codes]
         if model.small.any():
@@ -114,37 +115,53 @@ def euclidean_distance(model: FittedModel, columns: Columns, codes: Ints) -> Flo
     return np.sqrt(squared)
 
 
-def _classify(
-    model: FittedModel, columns: Columns, partial: bool, posteriors: bool
-) -> tuple[Ints, Floats | None, Floats | None]:
+class _Prediction(NamedTuple):
+    codes: Ints
+    confidence: Floats | None
+    posteriors: Floats | None
+    squared: Floats | None  # from the predicted class, where the classifier had to find it anyway
+
+
+def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: bool) -> _Prediction:
     classifier, n_rows, n_classes = model.classifier, len(columns[0]), len(model.keys)
-    has_posterior = isinstance(classifier, GaussianClassifier) and classifier.has_posterior
-    codes, confidence = np.empty(n_rows, np.intp), np.empty(n_rows)
+    gaussian = classifier if isinstance(classifier, GaussianClassifier) else None
+    has_posterior = gaussian is not None and gaussian.has_posterior
+    measures = not (model.gaussians.shared or model.pca or model.gaussians.constraints)
+    codes, confidence, squared = np.empty(n_rows, np.intp), np.empty(n_rows), np.empty(n_rows)
     table = np.empty((n_classes, n_rows)) if posteriors else None
-    for rows in spans(n_rows, min(TILE_ROWS, max((1 << 18) // n_classes, 256))):
+    for rows in spans(n_rows, int(np.clip((1 << 17) // n_classes, 2048, 8192))):
         inputs = select(columns, rows)
         if model.pca is not None:
             inputs = model.pca.project(inputs)
-        if isinstance(classifier, SvmClassifier):
+        if gaussian is None:
+            assert isinstance(classifier, SvmClassifier)
             scores = classifier.decisions(inputs)
+        elif measures:
+            distances = gaussian.squared_distances(inputs)
+            scores = distances * -0.5
+            scores += gaussian.peaks
         else:
-            assert classifier is not None
-            scores = classifier.log_joint(inputs)
-            if partial and len(gapped := np.flatnonzero(~complete_rows(inputs))):
-                scores[:, gapped] = classifier.log_joint_by_class(stacked(select(inputs, gapped)))
-        best = scores.max(axis=0)
-        # `argmax` down the columns would transpose the table first.
-        places = np.arange(n_classes, 0, -1, dtype=np.min_scalar_type(n_classes))[:, None]
-        codes[rows] = (n_classes - ((scores == best) * places).max(axis=0)) % n_classes
+            scores = gaussian.log_joint(inputs)
+        if gaussian and partial and len(gapped := np.flatnonzero(~complete_rows(inputs))):
+            scores[:, gapped] = gaussian.log_joint_by_class(stacked(select(inputs, gapped)))
+
+        best, codes[rows] = _highest(scores)
+        if measures:
+            squared[rows] = distances.take(codes[rows] * len(best) + np.arange(len(best)))
         if has_posterior:
             scores -= best
-            np.exp(scores, out=scores)
-            best = 1 / scores.sum(axis=0)
+            best = 1 / np.exp(scores, out=scores).sum(axis=0)
             if table is not None:
                 table[:, rows] = scores * best
         confidence[rows] = best
-    return (
-        codes,
-        confidence if has_posterior or isinstance(classifier, SvmClassifier) else None,
-        table,
+    confident = has_posterior or gaussian is None
+    return _Prediction(
+        codes, confidence if confident else None, table, squared if measures else None
     )
+
+
+def _highest(scores: Floats) -> tuple[Floats, Ints]:
+    """Each column's maximum, and the first row that has it. `argmax` would transpose the table."""
+    best, n_classes = scores.max(axis=0), len(scores)
+    places = np.arange(n_classes, 0, -1, dtype=np.min_scalar_type(n_classes))[:, None]
+    return best, n_classes - np.maximum(((scores == best) * places).max(axis=0), 1)

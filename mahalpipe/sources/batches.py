@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from mahalpipe.sources.expressions import Expression
 
 NullValues = list[str] | dict[str, list[str]] | None
-BATCH_ROWS = 1 << 17
+BATCH_ROWS = 1 << 18
 
 
 def bind(text: str, key: str, catalog: Catalog, condition: bool = False) -> "Expression":
@@ -111,15 +111,18 @@ class Reader:
         return self.with_request(columns=tuple(n for n in self.request.columns if n in self.used))
 
     def batches(self, unit: Unit) -> Iterator["Batch"]:
-        start = 0
-        for table in unit.read(self.request):
-            batch = Batch(self, unit, table, start)
-            start += len(table)
-            if self.where is not None and not (kept := batch.meets(self.where)).all():
-                table = filtered(table, kept)
-                batch = Batch(self, unit, table, batch.start, np.flatnonzero(kept))
-            if len(table):
-                yield batch
+        """No batch is held while the next is decoded, here or by the callers, so that the two
+        share memory and cache. That is why they use `map` where a loop would be plainer."""
+        end = 0
+
+        def prepare(table: pa.RecordBatch) -> Batch:
+            nonlocal end
+            batch, end = Batch(self, unit, table, end), end + len(table)
+            if self.where is None or (kept := batch.meets(self.where)).all():
+                return batch
+            return Batch(self, unit, filtered(table, kept), batch.start, np.flatnonzero(kept))
+
+        return filter(len, map(prepare, unit.read(self.request)))
 
 
 def _text_everywhere(catalog: Catalog, name: str) -> bool:
@@ -207,7 +210,7 @@ class Batch:
         array = text_array([folder[name]]) if name in folder else self.stored(name)
         if array.null_count == len(array):
             return [None], np.zeros(len(self), np.intp)
-        coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
+        coded = _dictionary_coded(array)
         values = self._without_codes(name, coded.dictionary)
         if pa.types.is_floating(values.type):
             floats = numbers(values).astype(np.float64)
@@ -220,7 +223,11 @@ class Batch:
                 texts = values.cast(pa.string()).to_pylist()
             except pa.ArrowException:  # binary ids and the like
                 texts = [None if value is None else str(value) for value in values.to_pylist()]
-        codes = numbers(coded.indices.cast(pa.int64()), null=len(texts))
+        indices = coded.indices
+        codes = numbers(
+            indices.cast(pa.int64()) if indices.null_count else indices, null=len(texts)
+        )
+        codes = codes.astype(np.intp, copy=False)
         texts += [None] * (array.null_count > 0)
         if texts.count(None) > 1:  # null, NaN and the codes for missing are one key
             places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
@@ -265,6 +272,17 @@ class Batch:
     def place(self, row: int) -> str:
         name, number = self.locate(row)
         return f"{name}, row {number + 1:,}"
+
+
+def _dictionary_coded(array: pa.Array) -> pa.DictionaryArray:
+    if pa.types.is_dictionary(array.type):
+        return array
+    if pa.types.is_signed_integer(array.type) and not array.null_count:
+        # Class and group numbers are their own codes, which spares hashing them.
+        values = numbers(array)
+        if values.min() >= 0 and (top := int(values.max())) < min(len(values), 1024):
+            return pa.DictionaryArray.from_arrays(array, to_arrow(np.arange(top + 1)), safe=False)
+    return array.dictionary_encode()
 
 
 def _is_code(values: NDArray[Any], codes: list[str], kind: pa.DataType) -> Mask:

@@ -13,7 +13,8 @@ from mahalpipe.sources.footers import ParquetSource, check_unchanged, open_parqu
 BATCH_BYTES = 1 << 25
 # What a column's reader holds while it streams: a dictionary, a page, and their decoded forms.
 _READER_BYTES = 4 << 20
-_COLUMNS_IN_STEP = 32
+_STREAMED_ROWS = 1 << 17
+_PROBED_ROWS = 4096  # fewer rows than this are read without asking how large they are
 _SMALL_FILE_BYTES = 1 << 20
 _PREFETCH_BYTES = 1 << 28
 
@@ -27,80 +28,101 @@ class ReadRequest:
     threads: bool = False  # decode columns in parallel, when there are cores to spare
 
 
-def decoding_bytes(n_rows: int, n_columns: int) -> int:
-    """What decoding a row group holds besides the batch in hand."""
-    if _by_column(n_rows, n_columns):
-        return 8 * n_rows * n_columns + _COLUMNS_IN_STEP * _READER_BYTES // 2
-    return n_columns * min(_READER_BYTES, 32 * n_rows)
+def decoding_bytes(n_rows: int, request: ReadRequest) -> int:
+    """What decoding a row group holds, the batch in hand included."""
+    n_columns = len(request.columns)
+    if _by_column(n_rows, request):
+        return 8 * n_rows * n_columns + 2 * _READER_BYTES
+    batch_rows = min(request.batch_rows, _STREAMED_ROWS)
+    return n_columns * (min(_READER_BYTES, 32 * n_rows) + 16 * batch_rows)
 
 
-def _by_column(n_rows: int, n_columns: int) -> bool:
-    """Whether a wide row group takes less memory whole than its columns' readers do in step."""
-    return n_columns > _COLUMNS_IN_STEP and 8 * n_rows < _READER_BYTES
+def _by_column(n_rows: int, request: ReadRequest) -> bool:
+    """Whether to decode a row group whole, a column at a time. Below this size that takes less
+    memory than the columns' readers do in step, and it is kinder to the processor's cache."""
+    worthwhile = len(request.columns) > 32 or (n_rows >= 1 << 16 and not request.unsized)
+    return worthwhile and 8 * n_rows <= _READER_BYTES
 
 
 def read_row_groups(
     source: ParquetSource, row_groups: range, request: ReadRequest
 ) -> Iterator[pa.RecordBatch]:
     stored, largest = source.stored, max(source.row_groups, default=(0, 0))
-    small = stored.stat.size <= _SMALL_FILE_BYTES
+    n_rows = sum(source.row_groups[place][0] for place in row_groups)
     with reading(stored), ExitStack() as stack:
-        options = {"pre_buffer": False, "buffer_size": 0 if small else 1 << 16}
-        if small:
-            handle = pa.BufferReader(stored.store.read_end(stored.path, *[stored.stat.size] * 2))
+        fetch_ahead, buffer_size = False, 1 << 14
+        if stored.stat.size <= _SMALL_FILE_BYTES:
+            contents = stored.store.read_end(stored.path, stored.stat.size, stored.stat.size)
+            handle, buffer_size = pa.BufferReader(contents), 0
         elif stored.store.remote:
             handle = stack.enter_context(stored.store.open(stored.path))
-            options = {"pre_buffer": largest[1] < _PREFETCH_BYTES, "buffer_size": 1 << 21}
+            fetch_ahead, buffer_size = largest[1] < _PREFETCH_BYTES, 1 << 21
         else:
             handle = stack.enter_context(pa.OSFile(stored.path))
-        parquet = open_parquet(handle, read_dictionary=request.keys or None, **options)
+        parquet = open_parquet(
+            handle,
+            read_dictionary=request.keys or None,
+            pre_buffer=fetch_ahead,
+            buffer_size=buffer_size,
+        )
 
-        # One call per row group lets go of what was fetched for the one before.
-        runs = [[place] for place in row_groups] if options["pre_buffer"] else [list(row_groups)]
-        if _by_column(largest[0], len(request.columns)):
+        if n_rows <= _PROBED_ROWS:
+            whole = parquet.read_row_groups(row_groups, request.columns, use_threads=False)
+            yield from whole.to_batches(request.batch_rows)
+        elif _by_column(largest[0], request):
             for place in row_groups:
-                yield from _read_by_column(parquet, place, request)
-        elif row_groups:
-            n_rows = sum(source.row_groups[place][0] for place in row_groups)
-            batch_rows = _batch_rows(parquet, row_groups[0], n_rows, request)
-            for run in runs:
+                yield from _read_by_column(parquet, place, request, fetch_ahead)
+        else:
+            batch_rows = _batch_rows(parquet, row_groups[0], request)
+            # One call per row group lets go of what was fetched for the one before.
+            for run in [[place] for place in row_groups] if fetch_ahead else [list(row_groups)]:
                 yield from parquet.iter_batches(batch_rows, run, request.columns, request.threads)
     check_unchanged(stored)
 
 
-def _batch_rows(parquet: pq.ParquetFile, row_group: int, n_rows: int, request: ReadRequest) -> int:
+def _batch_rows(parquet: pq.ParquetFile, row_group: int, request: ReadRequest) -> int:
     """Footers do not give the decoded size of text, so the first rows are measured."""
-    if request.unsized and n_rows > 4096:
+    batch_rows = min(request.batch_rows, _STREAMED_ROWS)
+    if request.unsized:
         for first in parquet.iter_batches(256, [row_group], request.unsized, use_threads=False):
-            fitting = BATCH_BYTES * len(first) // max(first.nbytes, 1)
-            return min(request.batch_rows, max(fitting, 16))
-    return request.batch_rows
+            return min(batch_rows, max(BATCH_BYTES * len(first) // max(first.nbytes, 1), 16))
+    return batch_rows
 
 
 def _read_by_column(
-    parquet: pq.ParquetFile, row_group: int, request: ReadRequest
-) -> Iterator[pa.RecordBatch]:
+    parquet: pq.ParquetFile, row_group: int, request: ReadRequest, remote: bool
+) -> list[pa.RecordBatch]:
+    n_rows = parquet.metadata.row_group(row_group).num_rows
+    # Several columns to a call where calls are dear beside the rows, or can use spare cores.
+    step = max((1 << 17) // max(n_rows, 1), 16 if remote else 4 if request.threads else 1)
     columns: dict[str, pa.ChunkedArray] = {}
-    for start in range(0, len(request.columns), _COLUMNS_IN_STEP // 2):
-        names = request.columns[start : start + _COLUMNS_IN_STEP // 2]
-        part = parquet.read_row_group(row_group, names, use_threads=request.threads)
+    for start in range(0, len(request.columns), step):
+        part = parquet.read_row_group(
+            row_group, request.columns[start : start + step], request.threads
+        )
         columns |= zip(part.column_names, part.columns, strict=True)
     table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
-    yield from table.to_batches(request.batch_rows)
+    return table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
 
 
 def coalesced(batches: Iterable[pa.RecordBatch], batch_rows: int) -> Iterator[pa.RecordBatch]:
     """Joins runs of small batches, which cost as many calls each as large ones."""
     run: list[pa.RecordBatch] = []
     n_rows = n_bytes = 0
+
+    def flush() -> pa.RecordBatch:
+        nonlocal run, n_rows, n_bytes
+        joined = run[0] if len(run) == 1 else one_batch(pa.Table.from_batches(run))
+        run, n_rows, n_bytes = [], 0, 0
+        return joined
+
     for batch in filter(len, batches):
         if run and (n_rows + len(batch) > batch_rows or batch.schema != run[0].schema):
-            yield one_batch(pa.Table.from_batches(run))
-            run, n_rows, n_bytes = [], 0, 0
+            yield flush()
         run.append(batch)
         n_rows, n_bytes = n_rows + len(batch), n_bytes + batch.get_total_buffer_size()
-        if 2 * n_rows > batch_rows or 2 * n_bytes > BATCH_BYTES:
-            yield batch if len(run) == 1 else one_batch(pa.Table.from_batches(run))
-            run, n_rows, n_bytes = [], 0, 0
+        del batch  # see `Reader.batches`
+        if 2 * n_rows >= batch_rows or 2 * n_bytes > BATCH_BYTES:
+            yield flush()
     if run:
-        yield one_batch(pa.Table.from_batches(run))
+        yield flush()

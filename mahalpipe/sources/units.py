@@ -3,7 +3,8 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 from typing import Protocol
 
 import pyarrow as pa
@@ -77,12 +78,12 @@ class FileUnit:
         return list(dict.fromkeys(piece.source.file.scope for piece in self.pieces))
 
     def read(self, request: ReadRequest) -> Iterator[pa.RecordBatch]:
-        batches = (
-            typed_columns(batch, self.csv_types) if piece.source.file.is_csv else batch
-            for piece in self.pieces
-            for batch in read_row_groups(piece.source, piece.row_groups, request)
-        )
-        return coalesced(batches, request.batch_rows)
+        def read_piece(piece: FilePiece) -> Iterator[pa.RecordBatch]:
+            batches = read_row_groups(piece.source, piece.row_groups, request)
+            typed = partial(typed_columns, types=self.csv_types)
+            return map(typed, batches) if piece.source.file.is_csv else batches
+
+        return coalesced(chain.from_iterable(map(read_piece, self.pieces)), request.batch_rows)
 
 
 def split_into_units(

@@ -11,9 +11,10 @@ from mahalpipe.model.fitted import Key
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.units import FileUnit, Unit
 from mahalpipe.stages.passes import Fold
-from mahalpipe.stages.selection import Selector
+from mahalpipe.stages.selection import Selection, Selector
 from mahalpipe.state.cache import Cache
 from mahalpipe.stats.arrays import Floats, Ints
+from mahalpipe.stats.factor import PERFECT, correlation
 from mahalpipe.stats.moments import Moments
 
 MAX_GROUPS = 1_000_000
@@ -58,7 +59,7 @@ class Census:
     n_read: int  # rows that passed `where`
     n_fitted: int
     n_missing: Ints  # (n_features,)
-    bounds: Floats  # (2, n_features)
+    bounds: Floats  # (2, n_features): least and greatest, of the batches that looked wild
     limit: KeyLimit
     files_read: frozenset[str] = frozenset()  # in this run, rather than taken from the cache
 
@@ -92,18 +93,36 @@ class BatchCensus:
     limit: KeyLimit
 
     def __call__(self, batch: Batch) -> Census:
-        rows = self.selector.select(batch)
-        self.limit.check(len(rows.keys))
         with np.errstate(all="ignore"):  # an overflow is reported once, from the totals
-            if rows.codes is None or len(rows.keys) == 1:
-                moments = Moments.from_columns(rows.columns, rows.weights)
-            else:
-                moments = Moments.from_groups(
-                    rows.columns, rows.codes, len(rows.keys), rows.weights
-                )
-        return Census(
-            rows.keys, moments, len(batch), len(rows), rows.n_missing, rows.bounds, self.limit
-        )
+            # Most batches have no gaps, and any gap shows in the moments, so look only then.
+            hopeful = not any(column.null_count for column in batch.table.columns)
+            for complete in (True, False) if hopeful else (False,):
+                rows = self.selector.select(batch, complete=complete)
+                moments = self._moments(rows)
+                if np.isfinite(moments.mean).all():
+                    break
+            bounds = _bounds(rows, moments)
+        return Census(rows.keys, moments, len(batch), len(rows), rows.n_missing, bounds, self.limit)
+
+    def _moments(self, rows: Selection) -> Moments:
+        self.limit.check(len(rows.keys))
+        if rows.codes is None or len(rows.keys) == 1:
+            return Moments.from_columns(rows.columns, rows.weights)
+        return Moments.from_groups(rows.columns, rows.codes, len(rows.keys), rows.weights)
+
+
+def _no_bounds(n_features: int) -> Floats:
+    return np.repeat([[np.inf], [-np.inf]], n_features, axis=1)
+
+
+def _bounds(rows: Selection, moments: Moments) -> Floats:
+    """Found only where a wild value may lie: it overflows, makes features perfectly correlated,
+    or has the batch to itself."""
+    if len(rows):
+        related = np.abs(correlation(moments.total().scatter[0]))
+        if not np.isfinite(related).all() or np.count_nonzero(related > PERFECT) != len(related):
+            return np.array([(c.min(), c.max()) for c in rows.columns], np.float64).T
+    return _no_bounds(len(rows.columns))
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,7 +153,7 @@ class UnitCensus:
 
     def _read(self, unit: Unit) -> Census:
         n_features = self.limit.n_features
-        bounds = np.repeat([[np.inf], [-np.inf]], n_features, axis=1)
+        bounds = _no_bounds(n_features)
         census = self.fold(unit) or Census(
             [], Moments.empty(0, n_features), 0, 0, np.zeros(n_features, int), bounds, self.limit
         )

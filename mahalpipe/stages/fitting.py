@@ -90,7 +90,7 @@ def _estimated_model(training: Training) -> FittedModel:
         huge = ~np.isfinite(diagonals(moments.scatter)).all(axis=0)
         raise DataError(
             f"{plan.dataset.label}: {training.names(huge)} reaches "
-            f"{np.abs(training.census.bounds).max():.17g}, whose square overflows. If that value is "
+            f"{np.abs(np.nan_to_num(training.census.bounds, posinf=0, neginf=0)).max():.17g}, whose square overflows. If that value is "
             "a code, list it in `input.null_values`; otherwise rescale the feature."
         )
     if job.classify:
@@ -194,6 +194,5 @@ def _provenance(training: Training) -> dict[str, Any]:
         "last_partition": partitions[-1] if partitions else None,
         "where": source.where,
         "window": source.window and source.window.model_dump(),
-        "range": dict(zip(names, census.bounds.T.tolist(), strict=True)),
         "missing": {n: int(gaps) for n, gaps in zip(names, census.n_missing, strict=True) if gaps},
     }

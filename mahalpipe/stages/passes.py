@@ -28,9 +28,9 @@ class Fold(Generic[S]):
 
     def __call__(self, unit: Unit) -> S | None:
         total = None
-        for batch in self.reader.batches(unit):
+        for summary in map(self.summarise, self.reader.batches(unit)):
             check_cancelled()
-            total = merge(total, self.summarise(batch))
+            total = merge(total, summary)
         return total
 
 
@@ -66,10 +66,12 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
         (g for s in sources.values() for g in s.row_groups), default=(0, 0)
     )
     batch_rows = min(request.batch_rows, max((unit.n_rows for unit in dataset.units), default=0))
-    decoding = decoding_bytes(group_rows, len(request.columns))
+    decoding = decoding_bytes(group_rows, request)
     if any(source.stored.store.remote for source in sources.values()):
         decoding += 2 * min(group_bytes, 1 << 28)
-    batch = 8 * batch_rows * (2 * len(request.columns) + 3 * added_columns + 4)
+    batch = (
+        8 * batch_rows * (len(request.columns) * (reader.where is not None) + 2 * added_columns + 4)
+    )
     tiles = 8 * n_features * (3 * min(batch_rows, TILE_ROWS) + 6 * n_features)
     text = min(3 * BATCH_BYTES, 4 * group_bytes) if request.unsized else 0
     return decoding + batch + tiles + text

@@ -1,8 +1,6 @@
 """Pass 2: score each unit into a staged file, unless that is done already, and tally them all."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,6 +11,7 @@ from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report.tally import Tally
+from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.units import FileUnit
 from mahalpipe.stages import columns, passes
@@ -123,8 +122,9 @@ class ScoringPlan:
         model_id = self.scorer.model.model_id
         entry = Entry(digest(self.settings_key, model_id), self.settings_key, model_id, "", {})
         path = folder.at(staged_name(entry.key))
-        with folder.store.writing(path) as draft:
-            write_scores(draft, self.schema, [], 0, entry.footer_metadata)
+        write_scores(
+            folder.store, path, self.schema, [], 0, entry.footer_metadata, even_if_empty=True
+        )
         stat = folder.store.stat(path)
         return replace(entry, size=stat.size if stat else 0)
 
@@ -165,29 +165,19 @@ class _ScoreUnit:
     def _score(self, work: Work, path: str) -> tuple[Tally, bool]:
         scorer, tally = self.tallier.scorer, Tally.empty()
 
-        def results() -> Iterator[pa.RecordBatch]:
+        def result(batch: Batch) -> pa.RecordBatch:
             nonlocal tally
-            for batch in scorer.reader.batches(work.unit):
-                check_cancelled()
-                verdict = scorer.judge(batch)
-                tally = self.tallier.add(tally, batch, verdict)
-                result = columns.result_batch(scorer, batch, verdict, self.carried, self.output)
-                if len(result):
-                    yield result
+            check_cancelled()
+            verdict = scorer.judge(batch)
+            tally = self.tallier.add(tally, batch, verdict)
+            return columns.result_batch(scorer, batch, verdict, self.carried, self.output)
 
         def metadata() -> dict[str, str]:
             return _counted(work.entry, tally).footer_metadata()
 
-        batches = _unless_empty(results())
-        if batches is not None:
-            with self.store.writing(path) as draft:
-                write_scores(draft, self.schema, batches, len(self.carried), metadata)
-        return tally, batches is not None
-
-
-def _unless_empty(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch] | None:
-    first = next(batches, None)
-    return None if first is None else chain([first], batches)
+        results = map(result, scorer.reader.batches(work.unit))
+        written = write_scores(self.store, path, self.schema, results, len(self.carried), metadata)
+        return tally, written
 
 
 def _counted(entry: Entry, tally: Tally) -> Entry:

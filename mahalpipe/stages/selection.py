@@ -21,7 +21,6 @@ class Selection:
     codes: Ints | None  # into `keys`; None for a plain fit
     weights: Floats | None
     n_missing: Ints  # (n_features,), over the whole batch
-    bounds: Floats  # (2, n_features): the least and the greatest selected values
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -56,7 +55,8 @@ class Selector:
     def key_columns(self) -> tuple[str, ...]:
         return (self.label,) if self.label else self.group_by
 
-    def select(self, batch: Batch, held_out: bool = False) -> Selection:
+    def select(self, batch: Batch, held_out: bool = False, complete: bool = False) -> Selection:
+        """`complete` says that no value is missing, and so spares the search for any."""
         columns = batch.features
         keys, codes = _present(*batch.keys(self.key_columns)) if self.key_columns else ([()], None)
         self._check_weights(batch)
@@ -67,22 +67,18 @@ class Selector:
             chosen = chosen & (codes != null)
             keys, codes = keys[:null] + keys[null + 1 :], codes - (codes > null)
 
-        bounds, n_missing = _bounds(columns), np.zeros(len(columns), int)
-        for feature in np.flatnonzero(~np.isfinite(bounds).all(axis=0)):
-            if self.refuse_missing:
-                raise missing_value(batch, self.feature_names)
-            present = np.isfinite(columns[feature])
-            n_missing[feature], chosen = len(batch) - np.count_nonzero(present), chosen & present
+        n_missing = np.zeros(len(columns), int)
+        for feature, present in enumerate(() if complete else map(np.isfinite, columns)):
+            if gaps := len(batch) - np.count_nonzero(present):
+                if self.refuse_missing:
+                    raise missing_value(batch, self.feature_names)
+                n_missing[feature], chosen = gaps, chosen & present
 
-        rows: Ints | slice = slice(None)
-        selected: Columns = columns
-        if not np.all(chosen):
-            rows = np.flatnonzero(chosen)
-            selected = select(columns, rows)
-            bounds = _bounds(selected)
+        rows: Ints | slice = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
+        selected = select(columns, rows)
         weights = batch.numbers(self.weights)[rows].astype(np.float64) if self.weights else None
         codes = None if codes is None else codes[rows]
-        return Selection(batch, rows, selected, keys, codes, weights, n_missing, bounds)
+        return Selection(batch, rows, selected, keys, codes, weights, n_missing)
 
     def eligible(
         self, batch: Batch, held_out: bool = False, names: Mapping[str, str] | None = None
@@ -114,16 +110,6 @@ def missing_value(batch: Batch, feature_names: tuple[str, ...]) -> DataError:
         f"{batch.place(row)}: `{next(gaps)}` is missing, and `outliers.missing` is `error`. "
         "Fill it in, or choose `skip` or `partial`."
     )
-
-
-def _bounds(columns: Columns) -> Floats:
-    """Not finite for a column with a missing value, which spares a separate search for those."""
-    if not len(columns[0]):
-        return np.repeat([[np.inf], [-np.inf]], len(columns), axis=1)
-    if len(columns[0]) <= 4096:  # one call for all is quicker than a call each
-        matrix = np.array(columns, np.float64)
-        return np.array([matrix.min(axis=1), matrix.max(axis=1)])
-    return np.array([(column.min(), column.max()) for column in columns], np.float64).T
 
 
 def _present(keys: list[Key], codes: Ints) -> tuple[list[Key], Ints]:

@@ -145,7 +145,9 @@ class Training:
         self.sweeps.append(title)
         plan, keys = self.plan, self.census.keys
         codes = dict(zip(keys, range(len(keys)), strict=True))
-        step = partial(_sweep_batch, plan.selector, codes, summarise)
+        step = partial(
+            _sweep_batch, plan.selector, codes, not self.census.n_missing.any(), summarise
+        )
         shared = stack_bytes(len(keys), len(plan.features)) // 2
         return passes.run_pass(self.engine, title, plan.dataset, plan.reader, step, shared)
 
@@ -182,10 +184,11 @@ def _sample_batch(rates: Floats, seed: int, rows: Selection) -> list[Sample]:
 def _sweep_batch(
     selector: Selector,
     known: dict[Key, int],
+    complete: bool,
     summarise: Callable[[Selection], S | None],
     batch: Batch,
 ) -> S | None:
-    rows = selector.select(batch)
+    rows = selector.select(batch, complete=complete)
     if not len(rows):
         return None
     codes = np.zeros(len(rows), np.intp)

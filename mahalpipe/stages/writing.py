@@ -8,30 +8,38 @@ import pyarrow.parquet as pq
 
 from mahalpipe.sources.batches import BATCH_ROWS
 from mahalpipe.sources.parquet import coalesced
+from mahalpipe.storage import Store
 
 _PROBE_ROWS = 4096
 
 
 def write_scores(
+    store: Store,
     path: str,
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch],
     n_carried: int,
     metadata: Callable[[], dict[str, str]],
-) -> None:
-    """`metadata` is asked for once the batches have run out."""
+    even_if_empty: bool = False,
+) -> bool:
+    """Says whether it wrote a file. `metadata` is asked for once the batches have run out."""
     row_groups = coalesced(batches, BATCH_ROWS)
     batch = next(row_groups, None)
+    if batch is None and not even_if_empty:
+        return False
     options = {} if batch is None else _encodings(batch, n_carried)
     with (
-        pa.OSFile(path, "wb") as file,
+        store.writing(path) as draft,
+        pa.OSFile(draft, "wb") as file,
         # Some readers lack version 2 data pages.
         pq.ParquetWriter(file, schema, data_page_version="1.0", **options) as writer,
     ):
         while batch is not None:
             writer.write_batch(batch)
+            del batch  # see `Reader.batches`
             batch = next(row_groups, None)
         writer.add_key_value_metadata(metadata())
+    return True
 
 
 def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:

@@ -15,9 +15,16 @@ Mask = NDArray[np.bool_]
 Columns = Sequence[NDArray[Any]] | NDArray[Any]
 
 # Long enough to hide the cost of a NumPy call, short enough to stay in the processor's cache.
-TILE_ROWS = 16_384
+TILE_ROWS = 32_768
+TILE_FLOATS = 1 << 20
 
 _buffers = threading.local()
+
+
+def keep_freed_memory() -> None:
+    """Once glibc has freed one large block, it stops handing smaller ones back to the system.
+    Otherwise each batch's temporary arrays would be faulted in afresh."""
+    np.empty(31 << 20, np.uint8)
 
 
 def scratch(name: str, *shape: int) -> Floats:
@@ -38,6 +45,12 @@ def spans(length: int, step: int = TILE_ROWS) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
+def tiles(columns: Columns, n_groups: int = 1) -> Iterator[slice]:
+    """Runs of rows to work on at a time: shorter for many features, longer for many groups."""
+    step = min(TILE_ROWS, max(TILE_FLOATS // len(columns), 2048))
+    return spans(len(columns[0]), max(step, 256 * n_groups))
+
+
 def select(columns: Columns, rows: slice | Ints | Mask) -> Columns:
     if isinstance(columns, np.ndarray):
         return columns[:, rows]
@@ -51,15 +64,15 @@ def stacked(columns: Columns) -> Floats:
     return np.array(columns, dtype=np.float64, order="C")
 
 
-def centred(columns: Columns, origin: Floats, buffer: str = "centred") -> Floats:
-    """`columns` less `origin` (a number or a row of numbers per feature), in a scratch buffer."""
-    n_rows = len(columns[0])
+def centred(columns: Columns, origin: Floats, out: Floats | None = None) -> Floats:
+    """`columns` less `origin` (a number or a row of numbers per feature), in a scratch buffer
+    unless `out` is given."""
     # The padding stops features that lie a power of two apart from sharing cache sets.
-    tile = scratch(buffer, len(columns), n_rows + 8)[:, :n_rows]
+    tile = scratch("centred", len(columns), len(columns[0]) + 8)[:, :-8] if out is None else out
     if isinstance(columns, np.ndarray):
         return np.subtract(columns, origin.reshape(len(columns), -1), out=tile)
-    for column, value, out in zip(columns, origin, tile, strict=True):
-        np.subtract(column, value, out=out, dtype=np.float64)
+    for column, value, row in zip(columns, origin, tile, strict=True):
+        np.subtract(column, value, out=row, dtype=np.float64)
     return tile
 
 

@@ -32,10 +32,19 @@ class Discriminant:
         return (self.gaussians.factor.whitener @ offsets[:, :, None])[:, :, 0]
 
     @cached_property
-    def _affine_whiteners(self) -> Floats:
-        """(n_classes, n_features, n_features + 1), for rows about the origin with a 1 appended."""
+    def _panels(self) -> list[tuple[int, Floats]]:
+        """Every class's whitener, for rows about the origin with a 1 appended. Rotated to be
+        triangular and cut into panels, so that most zeros are skipped: each panel is its first
+        column, and an array (n_classes, height, columns from there on)."""
         parts = [self.gaussians.factor.whitener, -self._whitened_means[:, :, None]]
-        return np.concatenate(parts, axis=2)
+        triangles = np.linalg.qr(np.concatenate(parts, axis=2), mode="r")
+        panels = spans(len(self._origin), max(8, len(self._origin) // 6))
+        return [(rows.start, triangles[:, rows, rows.start :].copy()) for rows in panels]
+
+    @cached_property
+    def peaks(self) -> Floats:
+        """(n_classes, 1): the log joint at each class's own mean."""
+        return (self.log_prior - self.gaussians.log_determinant / 2)[:, None]
 
     @cached_property
     def _constraints_differ(self) -> bool:
@@ -48,27 +57,30 @@ class Discriminant:
         """(n_classes, n_rows): log prior plus log likelihood, up to a constant per row."""
         if self._constraints_differ:
             return self.log_joint_by_class(np.array(columns, np.float64))
-        tile = centred(columns, self._origin)
-        if self.gaussians.shared:
-            means = self._whitened_means
-            joint = (means @ self.gaussians.factor.whitener[0]) @ tile
-            joint += (self.log_prior - squared_lengths(means.T) / 2)[:, None]
-            return joint
-
-        n_features, n_rows = tile.shape
-        joint = np.empty((len(self.log_prior), n_rows))
-        for rows in spans(n_rows, 2048):
-            width = rows.stop - rows.start
-            affine = scratch("affine", n_features + 1, width + 8)[:, :width]
-            affine[:-1], affine[-1] = tile[:, rows], 1.0
-            for classes in spans(len(joint), max(128 // n_features, 1)):
-                whiteners = self._affine_whiteners[classes].reshape(-1, n_features + 1)
-                whitened = scratch("whitened", len(whiteners), width + 8)[:, :width]
-                np.matmul(whiteners, affine, out=whitened)
-                joint[classes, rows] = squared_lengths(whitened.reshape(-1, n_features, width))
-        joint *= -0.5
-        joint += (self.log_prior - self.gaussians.log_determinant / 2)[:, None]
+        if not self.gaussians.shared:
+            return self.peaks - self.squared_distances(columns) / 2
+        means = self._whitened_means
+        joint = (means @ self.gaussians.factor.whitener[0]) @ centred(columns, self._origin)
+        joint += (self.log_prior - squared_lengths(means.T) / 2)[:, None]
         return joint
+
+    def squared_distances(self, columns: Columns) -> Floats:
+        """(n_classes, n_rows), within the kept directions, for classes with a covariance each."""
+        affine = scratch("affine", len(columns) + 1, len(columns[0]) + 8)[:, :-8]
+        centred(columns, self._origin, out=affine[:-1])
+        affine[-1] = 1.0
+        squared = np.zeros((len(self.log_prior), affine.shape[1]))
+        for rows in spans(affine.shape[1], 2048):
+            width = rows.stop - rows.start
+            for first, panel in self._panels:
+                for classes in spans(len(panel), max(256 // panel.shape[1], 1)):
+                    whiteners = panel[classes].reshape(-1, panel.shape[2])
+                    whitened = scratch("whitened", len(whiteners), width + 8)[:, :width]
+                    np.matmul(whiteners, affine[first:, rows], out=whitened)
+                    squared[classes, rows] += squared_lengths(
+                        whitened.reshape(-1, panel.shape[1], width)
+                    )
+        return squared
 
     def log_joint_by_class(self, values: Floats) -> Floats:
         """The same, class by class, for rows that may have gaps or break a class's constraints."""

@@ -9,6 +9,7 @@ from mahalpipe.stats.arrays import Floats, Ints, Mask, diagonals, outer, ratio
 
 # Relative to the largest eigenvalue, what summing and `eigh` can leave of a zero one.
 EIGENVALUE_NOISE = 1e-14
+PERFECT = 1 - 1e-12  # a correlation that is one but for rounding
 
 
 def correlation(covariance: Floats) -> Floats:

@@ -16,6 +16,7 @@ from mahalpipe.stats.arrays import (
     select,
     spans,
     squared_lengths,
+    tiles,
 )
 from mahalpipe.stats.blocks import Blocks
 from mahalpipe.stats.factor import EIGENVALUE_NOISE, Factor, noise_variance
@@ -33,12 +34,12 @@ class Constraints:
     base: Floats  # (n, n_relations): a relation's tolerance at the mean ...
     slope: Floats  # (n, n_relations): ... and its growth with distance
 
-    def broken(self, tiles: Floats, entries: Ints, squared: Floats) -> Mask:
+    def broken(self, deviations: Floats, entries: Ints, squared: Floats) -> Mask:
         """For centred tiles (n_tiles, n_features, n_rows), each under its own entry."""
-        strayed = np.abs(tiles[:, self.features]) > self.margin[entries, :, None]
+        strayed = np.abs(deviations[:, self.features]) > self.margin[entries, :, None]
         tolerance = self.slope[entries, :, None] * np.sqrt(squared)[:, None]
         tolerance += self.base[entries, :, None]
-        unbalanced = np.abs(self.relations[entries] @ tiles) > tolerance
+        unbalanced = np.abs(self.relations[entries] @ deviations) > tolerance
         return strayed.any(axis=1) | unbalanced.any(axis=1)
 
 
@@ -117,7 +118,7 @@ class Gaussians:
             return self._measure_in_blocks(columns, codes)
         squared = np.empty(n_rows)
         broken = None if self.constraints is None else np.empty(n_rows, bool)
-        for rows in spans(n_rows):
+        for rows in tiles(columns):
             own = codes is not None and len(self.mean) > 1
             origin = self.mean.T.take(codes[rows], axis=1) if own else self.mean[0]  # type: ignore[index]
             tile = centred(select(columns, rows), origin)
@@ -135,10 +136,10 @@ class Gaussians:
         broken = np.empty((n_blocks, width), bool)
         for run in spans(n_blocks, (1 << 17) // (n_features * max(width, n_features))):
             entries = blocks.codes[run]
-            tiles = packed[:, run].transpose(1, 0, 2) - self.mean[entries, :, None]
-            squared[run] = squared_lengths(self.factor.whitener[entries] @ tiles)
+            deviations = packed[:, run].transpose(1, 0, 2) - self.mean[entries, :, None]
+            squared[run] = squared_lengths(self.factor.whitener[entries] @ deviations)
             if self.constraints is not None:
-                broken[run] = self.constraints.broken(tiles, entries, squared[run])
+                broken[run] = self.constraints.broken(deviations, entries, squared[run])
         return blocks.unpack(squared), None if self.constraints is None else blocks.unpack(broken)
 
     @cached_property
@@ -148,9 +149,9 @@ class Gaussians:
         return whitener if len(whitener) <= _PANEL else np.linalg.qr(whitener, mode="r")
 
     def _squared_lengths(self, tile: Floats) -> Floats:
-        squared = np.zeros(tile.shape[1])
+        whitened = scratch("whitened", len(tile), tile.shape[1] + 8)[:, :-8]
         for panel in spans(len(tile), _PANEL):
-            out = scratch("whitened", panel.stop - panel.start, tile.shape[1] + 8)[:, :-8]
-            np.matmul(self._triangle[panel, panel.start :], tile[panel.start :], out=out)
-            squared += squared_lengths(out)
-        return squared
+            np.matmul(
+                self._triangle[panel, panel.start :], tile[panel.start :], out=whitened[panel]
+            )
+        return squared_lengths(whitened)

@@ -13,7 +13,8 @@ from mahalpipe.stats.arrays import (
     outer,
     ratio,
     select,
-    spans,
+    stacked,
+    tiles,
 )
 from mahalpipe.stats.blocks import Blocks
 
@@ -34,30 +35,27 @@ class Moments:
     @classmethod
     def from_columns(cls, columns: Columns, weights: Floats | None = None) -> "Moments":
         """Summarise rows of one group. Weights must be positive."""
-        tiles = [
+        parts = [
             _tile_moments(select(columns, rows), None if weights is None else weights[rows])
-            for rows in spans(len(columns[0]))
+            for rows in tiles(columns)
         ]
-        return reduce(cls.merge, tiles) if tiles else cls.empty(1, len(columns))
+        return reduce(cls.merge, parts) if parts else cls.empty(1, len(columns))
 
     @classmethod
     def from_groups(
         cls, columns: Columns, codes: Ints, n_groups: int, weights: Floats | None = None
     ) -> "Moments":
         """Summarise the rows with each code from 0 to `n_groups` - 1."""
-        if not len(codes):
-            return cls.empty(n_groups, len(columns))
-        blocks = Blocks(codes, n_groups)
-        packed, weight = blocks.pack(columns), blocks.weights(weights)
-        first = packed[:, blocks.starts, 0]
-        packed -= first[:, blocks.owner, None]
-        count = blocks.totals(weight.sum(axis=1))
-        offset = blocks.totals(np.einsum("fbr,br->bf", packed, weight)) / count[:, None]
-        packed -= offset.T[:, blocks.owner, None]
-        packed *= weight if weights is None else np.sqrt(weight)
-        tiles = packed.transpose(1, 0, 2)
-        scatter = blocks.totals(tiles @ tiles.transpose(0, 2, 1))
-        return cls(count, first.T + offset, scatter).placed(blocks.groups, n_groups)
+        parts = [
+            _group_moments(
+                select(columns, rows),
+                codes[rows],
+                n_groups,
+                None if weights is None else weights[rows],
+            )
+            for rows in tiles(columns, n_groups)
+        ]
+        return reduce(cls.merge, parts) if parts else cls.empty(n_groups, len(columns))
 
     def merge(self, other: "Moments") -> "Moments":
         """Summarise both sets of rows, entry by entry (Chan, Golub and LeVeque, 1979)."""
@@ -96,13 +94,30 @@ class Moments:
 
 
 def _tile_moments(columns: Columns, weights: Floats | None) -> Moments:
-    # Averaging differences from the first row keeps a constant column's mean exact.
-    first = np.array([column[0] for column in columns], np.float64)
-    tile = centred(columns, first)
-    weight = np.ones(tile.shape[1]) if weights is None else weights
-    count = weight.sum()
-    offset = tile @ weight / count
-    tile -= offset[:, None]
+    # The origin is the mean of a few rows. That is near enough for the correction below not to
+    # cancel, and taking differences from the first row keeps a constant column's mean exact.
+    step = 1 if weights is not None else max(len(columns[0]) // 64, 1)
+    few = stacked(select(columns, slice(None, None, step)))
+    origin = few[:, 0] + np.average(few - few[:, :1], axis=1, weights=weights)
+    tile = centred(columns, origin)
+    root = np.ones(tile.shape[1]) if weights is None else np.sqrt(weights)
     if weights is not None:
-        tile *= np.sqrt(weights)
-    return Moments(np.array([count]), (first + offset)[None], (tile @ tile.T)[None])
+        tile *= root
+    count = float(tile.shape[1] if weights is None else weights.sum())
+    offset = tile @ root / count
+    scatter = tile @ tile.T - count * outer(offset)
+    return Moments(np.array([count]), (origin + offset)[None], scatter[None])
+
+
+def _group_moments(columns: Columns, codes: Ints, n_groups: int, weights: Floats | None) -> Moments:
+    blocks = Blocks(codes, n_groups)
+    packed, weight = blocks.pack(columns), blocks.weights(weights)
+    first = packed[:, blocks.starts, 0]
+    packed -= first[:, blocks.owner, None]
+    by_block = packed.transpose(1, 0, 2)
+    count = blocks.totals(weight.sum(axis=1))
+    offset = blocks.totals((by_block @ weight[:, :, None])[:, :, 0]) / count[:, None]
+    packed -= offset.T[:, blocks.owner, None]
+    packed *= weight if weights is None else np.sqrt(weight)
+    scatter = blocks.totals(by_block @ by_block.transpose(0, 2, 1))
+    return Moments(count, first.T + offset, scatter).placed(blocks.groups, n_groups)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints, Mask
+from mahalpipe.stats.arrays import Floats, Ints, Mask, spans
 
 _UNDERFLOW = 1e-280
 _SERIES_TERMS = 80
@@ -41,7 +41,10 @@ def _by_rank(tail: Callable[..., Floats], rank: Ints | int, log: bool, *arrays: 
     ranks = [int(rank)] if np.ndim(rank) == 0 else np.flatnonzero(np.bincount(rank)).tolist()
     with np.errstate(all="ignore"):
         if len(ranks) == 1 and ranks[0] > 0:
-            return tail(ranks[0], log, *arrays)
+            tiles = [
+                tail(ranks[0], log, *(a[rows] for a in arrays)) for rows in spans(len(arrays[0]))
+            ]
+            return np.concatenate(tiles) if tiles else np.zeros(0)
         result = np.where(np.isinf(arrays[0]), 0.0, 1.0)
         result = np.log(result) if log else result
         for each in filter(None, ranks):
@@ -59,10 +62,11 @@ def _chi2_tail(rank: int, log: bool, squared: Floats) -> Floats:
         # For a whole rank the tail is a finite series (Abramowitz and Stegun, 26.4.4 and 26.4.5),
         # several times faster than the general function. Beyond the cap it is zero anyway.
         half = np.minimum(squared * 0.5, 1400.0)
-        tail = np.zeros_like(half)
-        for term in range(rank // 2, 0, -1):
+        coefficients = [1 / math.gamma(term + rank % 2 / 2) for term in range(rank // 2, 0, -1)]
+        tail = np.full_like(half, coefficients[0] if coefficients else 0.0)
+        for coefficient in coefficients[1:]:
             tail *= half
-            tail += 1 / math.gamma(term + rank % 2 / 2)
+            tail += coefficient
         decay = np.exp(half * -0.5)  # applied twice: exp(-half) would underflow too soon
         tail *= decay
         tail *= decay

@@ -11,7 +11,7 @@ from mahalpipe.stages.estimators import Estimate
 from mahalpipe.stages.selection import Selection
 from mahalpipe.stages.training import Training
 from mahalpipe.stats import mcd
-from mahalpipe.stats.arrays import Floats, Mask, select
+from mahalpipe.stats.arrays import Floats, Mask, diagonals, select
 from mahalpipe.stats.factor import Factor
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.moments import Moments
@@ -28,8 +28,11 @@ def estimate(training: Training) -> Estimate:
     values = sample.values.take(repeated(sample.weights, size), axis=1)
 
     scores, spread = mcd.robust_scores(values)
-    low, high = training.census.bounds
-    varying = high - low > 2 * resolution * np.abs(high)
+    moments = training.moments
+    with np.errstate(all="ignore"):  # a feature whose scatter overflowed certainly varies
+        varying = ~(
+            np.sqrt(diagonals(moments.covariance()[0])) <= resolution * np.abs(moments.mean[0])
+        )
     if (tied := varying & (spread == 0)).any():
         raise _exact_fit(training, tied, "share one value in")
     # Relations that hold in all ordinary rows lower the rank. Wild rows would only fake some.

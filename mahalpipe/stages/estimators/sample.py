@@ -10,10 +10,8 @@ from mahalpipe.stages.estimators import Estimate, sample_estimate
 from mahalpipe.stages.selection import Selection
 from mahalpipe.stages.training import Training
 from mahalpipe.stats.arrays import Floats, Ints, diagonals, select, spans, stacked
-from mahalpipe.stats.factor import correlation
+from mahalpipe.stats.factor import PERFECT, correlation
 from mahalpipe.stats.moments import Moments
-
-_PERFECT = 1 - 1e-12
 
 
 def estimate(training: Training) -> Estimate:
@@ -37,7 +35,7 @@ def _refuse_collapse(training: Training) -> None:
     assert halves is not None
     near, far = (halves.take(np.arange(side, 2 * len(groups), 2)) for side in (0, 1))
     tiny = diagonals(near.scatter)[:, 0] < 1e-8 * moments.scatter[groups, pairs[0], pairs[0]]
-    unrelated = np.abs(correlation(near.scatter)[:, 0, 1]) < _PERFECT
+    unrelated = np.abs(correlation(near.scatter)[:, 0, 1]) < PERFECT
     for at in np.flatnonzero(tiny & unrelated & diagonals(near.scatter).any(axis=1))[:1]:
         name, key = training.plan.features[pairs[0, at]].name, training.census.keys[groups[at]]
         raise DataError(
@@ -54,14 +52,14 @@ def _suspects(training: Training) -> tuple[Ints, Ints]:
     moments, n_features = training.moments, len(training.plan.features)
     perfect = np.empty(moments.scatter.shape, bool)
     for run in spans(len(perfect), 1024):
-        perfect[run] = np.triu(np.abs(correlation(moments.scatter[run])) > _PERFECT, 1)
+        perfect[run] = np.triu(np.abs(correlation(moments.scatter[run])) > PERFECT, 1)
     perfect[moments.count < 4] = False
     if perfect.any():
         # Spare ordinary duplicates the pass: they are so in every group, and have no wild value.
         total = moments.total()
-        peak = np.abs(training.census.bounds - total.mean).max(axis=0) ** 2
-        tame = peak < 1e-3 * diagonals(total.scatter[0])
-        perfect &= ~(tame & (np.abs(correlation(total.scatter[0])) > _PERFECT))
+        low, high = training.census.bounds - total.mean
+        tame = np.maximum(np.maximum(high, -low), 0) ** 2 < 1e-3 * diagonals(total.scatter[0])
+        perfect &= ~(tame & (np.abs(correlation(total.scatter[0])) > PERFECT))
     groups = np.flatnonzero(perfect.any(axis=(1, 2)))
     first = perfect[groups].reshape(-1, n_features**2).argmax(axis=1)
     return groups, np.array(np.divmod(first, n_features))
