@@ -79,6 +79,7 @@ CASES = [
         "many_classes",
         CLASSES | {"output": {"extra": ["class_distances", "class_probabilities"]}},
         "likelihood",
+        {"extras": True},
     ),
     Case("50,000 groups", "many_groups", GROUPS, "groups"),
     Case("2 GB CSV", "csv", options={"csv": True}),

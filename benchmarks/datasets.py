@@ -55,7 +55,7 @@ SHAPES = {
     "strings": Shape(4, 300_000, 12, text_length=500, seed=79),
     "many_classes": Shape(4, 250_000, 16, classes=100, seed=80),
     "wide_classes": Shape(4, 60_000, 200, seed=81),
-    "many_groups": Shape(8, 500_000, 8, devices=50_000, seed=82),
+    "many_groups": Shape(2, 1_000_000, 8, devices=50_000, seed=82),
     "small": Shape(2, 20_000, 5, seed=83),
     "csv": Shape(1, 6_400_000, 16, csv=True, seed=84),
     "tenth": replace(TALL, files=2, rows_per_file=800_000),

@@ -191,6 +191,15 @@ def likelihood(source, output):
             "predicted_class": np.array(labels)[deviance.argmin(axis=0)],
             "class_probability": 1 / odds.sum(axis=0),
         }
+        if source.options.get("extras"):
+            tables = {
+                "class_distances": np.sqrt(deviance - volumes),
+                "class_probabilities": odds / odds.sum(axis=0),
+            }
+            for name, table in tables.items():
+                columns[name] = source.pl.DataFrame(
+                    dict(zip(map(str, labels), table, strict=True))
+                ).to_struct()
         save(source, frame, columns, output, number)
 
 

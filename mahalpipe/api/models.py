@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,6 +160,13 @@ class Model:
             return evaluate_on(plan, engine, model)
 
     def _job(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
+        return self._adopted(data, keywords) if keywords or is_path(data) else self._usual_job
+
+    @cached_property
+    def _usual_job(self) -> Settings:
+        return self._adopted(None, {})
+
+    def _adopted(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
         given = {**self._keywords, **keywords}
         if given.keys() & {"features", "train"}:
             raise JobError("`features` and `train` belong to the fit. Leave them out here.")

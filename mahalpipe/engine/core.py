@@ -35,7 +35,6 @@ class Engine:
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
-        keep_freed_memory()
         scheduler = self.settings.scheduler
         if scheduler is None and "distributed" in sys.modules:
             from distributed.client import _get_global_client
@@ -110,6 +109,8 @@ class Engine:
         rows = [getattr(unit, "n_rows", 0) for unit in units]
         progress.start(title or "", sum(rows))
         try:
+            if sum(rows) > 100_000:
+                keep_freed_memory()
             if len(units) == 1 and self._client is None:  # a graph of one task
                 result = summarise(units[0])
             else:

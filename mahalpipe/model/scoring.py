@@ -18,7 +18,9 @@ from mahalpipe.stats.arrays import (
     select,
     spans,
     stacked,
+    tiles,
 )
+from mahalpipe.stats.discriminant import Discriminant
 from mahalpipe.stats.marginal import partial_distance
 
 
@@ -94,14 +96,18 @@ def score_rows(
 
 def class_distances(model: FittedModel, columns: Columns, partial: bool) -> Floats:
     """(n_classes, n_rows): each row's distance from every class."""
-    distances = np.empty((len(model.keys), len(columns[0])))
-    gapped = np.flatnonzero(~complete_rows(columns)) if partial else np.zeros(0, int)
-    values = stacked(select(columns, gapped))
-    with np.errstate(all="ignore"):
-        for code, squared in enumerate(distances):
-            squared[:] = model.gaussians.squared_distance(columns, np.full(len(squared), code))
-            found = partial_distance(model.gaussians, values, np.full(len(gapped), code))
-            squared[gapped] = np.where(found.broken, np.inf, found.squared)
+    gaussians, n_rows = model.gaussians, len(columns[0])
+    every_class = Discriminant(gaussians, np.zeros(len(model.keys)))
+    distances = np.hstack(
+        [every_class.squared_distances(select(columns, rows)) for rows in tiles(columns)]
+    )
+    # Gaps and constraints need the slower way, class by class.
+    special = np.full(n_rows, gaussians.constraints is not None)
+    rows = np.flatnonzero(special | ~complete_rows(columns) if partial else special)
+    values = stacked(select(columns, rows))
+    for code in range(len(distances) if len(rows) else 0):
+        found = partial_distance(gaussians, values, np.full(len(rows), code))
+        distances[code, rows] = np.where(found.broken, np.inf, found.squared)
     return np.sqrt(distances, out=distances)
 
 

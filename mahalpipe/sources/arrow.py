@@ -1,6 +1,7 @@
 """Between Arrow and NumPy by way of buffers. PyArrow's own conversions import pandas."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,23 @@ def value_type(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
+# Types are told apart by their ids, because hashing or comparing them is slow.
+_ROUNDING = {pa.float16().id: 2.0**-10, pa.float32().id: 2.0**-23}
+_TEXT = {pa.string().id, pa.large_string().id, pa.string_view().id}
+_NUMBERS = {kind.id for kind in (*_DTYPES, pa.float16(), pa.bool_())}
+
+
 def is_number(kind: pa.DataType) -> bool:
-    kind = value_type(kind)
-    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return any(check(kind) for check in checks)
+    return value_type(kind).id in _NUMBERS or pa.types.is_decimal(value_type(kind))
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return value_type(kind) in (pa.string(), pa.large_string(), pa.string_view())
+    return value_type(kind).id in _TEXT
 
 
 def resolution(kind: pa.DataType) -> float:
     """The relative rounding error of a value of this type, once it is a float64."""
-    return {pa.float16(): 2.0**-10, pa.float32(): 2.0**-23}.get(value_type(kind), 2.0**-52)
+    return _ROUNDING.get(value_type(kind).id, 2.0**-52)
 
 
 def numbers(array: pa.Array, null: float = np.nan) -> NDArray[Any]:
@@ -86,3 +91,23 @@ def one_batch(table: pa.Table) -> pa.RecordBatch:
         for column in table.columns
     ]
     return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixBatch:
+    """Rows of a NumPy matrix, with as much of a RecordBatch's interface as a pass uses. Arrow
+    would need them transposed, which takes longer than the statistics do."""
+
+    matrix: NDArray[Any]  # (n_rows, n_columns)
+    schema: pa.Schema
+    names: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+    def column(self, place: int) -> pa.Array:
+        return to_arrow(self.matrix[:, place])
+
+    @property
+    def columns(self) -> list[pa.Array]:
+        return list(map(self.column, range(len(self.names))))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mahalpipe.model.fitted import Feature, Key
 from mahalpipe.sources.arrow import (
+    MatrixBatch,
     is_number,
     is_text,
     nulled,
@@ -26,7 +27,7 @@ from mahalpipe.sources.parquet import ReadRequest
 from mahalpipe.sources.partitions import partition_values
 from mahalpipe.sources.units import Piece, Unit
 from mahalpipe.stats import sampling
-from mahalpipe.stats.arrays import Floats, Ints, Mask
+from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask
 
 if TYPE_CHECKING:
     from mahalpipe.sources.expressions import Expression
@@ -65,12 +66,16 @@ class Reader:
     ) -> "Reader":
         """`keys` are read to group rows by, `others` for the pass's own use."""
         bound: list[str | Expression] = []
-        for name, expression in features:
-            if expression is None:
-                catalog.require_number(name, "features")
-            bound.append(bind(expression, f"features.{name}", catalog) if expression else name)
-        inputs = [[each] if isinstance(each, str) else list(each.stored) for each in bound]
-        resolution = np.array([max(map(catalog.resolution, names)) for names in inputs])
+        inputs, resolution = [], np.empty(len(features))
+        for place, (name, text) in enumerate(features):
+            if text is None:
+                bound.append(name)
+                inputs.append([name])
+                resolution[place] = catalog.require_number(name, "features")
+            else:
+                bound.append(expression := bind(text, f"features.{name}", catalog))
+                inputs.append(list(expression.stored))
+                resolution[place] = max(map(catalog.resolution, expression.stored))
         sources = [name for names in inputs for name in names]
         codes: dict[str, list[str]] = {}
         for stated in filter(None, null_values):
@@ -88,7 +93,7 @@ class Reader:
             if name in in_files and name not in plain and _text_everywhere(catalog, name)
         ]
         unsized = [name for name in carried if not pa.types.is_primitive(catalog.type_of(name))]
-        batch_rows = int(np.clip((1 << 22) // max(len(sources), len(carried)), 2048, BATCH_ROWS))
+        batch_rows = min(max((1 << 22) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
         return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *keys]))
 
@@ -132,12 +137,12 @@ def _text_everywhere(catalog: Catalog, name: str) -> bool:
 def filtered(table: pa.RecordBatch, kept: Mask) -> pa.RecordBatch:
     def pick(column: pa.Array) -> pa.Array:
         try:
-            return column.filter(mask)
-        except pa.ArrowNotImplementedError:  # Arrow cannot filter its view types
+            return column.take(rows)  # quicker than `filter`, which branches on each row
+        except pa.ArrowNotImplementedError:  # Arrow cannot take from its view types
             runs = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2)
             return pa.concat_arrays([column[:0], *(column[start:stop] for start, stop in runs)])
 
-    mask = to_arrow(kept)
+    rows = to_arrow(np.flatnonzero(kept))
     return pa.RecordBatch.from_arrays(list(map(pick, table.columns)), schema=table.schema)
 
 
@@ -153,12 +158,25 @@ class Batch:
         return len(self.table)
 
     @cached_property
-    def features(self) -> list[NDArray[Any]]:
+    def features(self) -> Columns:
         """One array per feature, with NaN for nulls."""
+        table, reader = self.table, self.reader
+        if (
+            isinstance(table, MatrixBatch)
+            and reader.features == table.names
+            and not reader.null_values
+        ):
+            return table.matrix.T
         return [
             self.numbers(each) if isinstance(each, str) else numbers(self._evaluate(each))
             for each in self.reader.features
         ]
+
+    @property
+    def has_nulls(self) -> bool:
+        return not isinstance(self.table, MatrixBatch) and any(
+            c.null_count for c in self.table.columns
+        )
 
     def numbers(self, name: str) -> NDArray[Any]:
         values = numbers(self.stored(name))

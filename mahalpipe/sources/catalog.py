@@ -14,12 +14,17 @@ class Catalog:
     schemas: list[tuple[str, pa.Schema]]  # each distinct schema, with a file that has it
     partition_keys: list[str] = field(default_factory=list)
 
+    # Columns that have passed as features, with their rounding. Each pass asks again.
+    _features: dict[str, float] = field(default_factory=dict, init=False)
+
     @cached_property
     def _types(self) -> dict[str, dict[pa.DataType, str]]:
         types: dict[str, dict[pa.DataType, str]] = {}
         for path, schema in self.schemas:
             for name, kind in zip(schema.names, schema.types, strict=True):
-                types.setdefault(name, {}).setdefault(kind, path)
+                stored = types.setdefault(name, {})
+                if not pa.types.is_null(kind):
+                    stored.setdefault(kind, path)
         return types | {key: {pa.string(): "the folder names"} for key in self.partition_keys}
 
     @property
@@ -31,7 +36,7 @@ class Catalog:
 
     def stored_types(self, name: str) -> dict[pa.DataType, str]:
         """Each type that the column has where it has values, with a file that stores it so."""
-        return {kind: path for kind, path in self._types[name].items() if kind != pa.null()}
+        return self._types[name]
 
     def require(self, name: str, key: str, everywhere: bool = True) -> None:
         """`key` is the job key that names the column."""
@@ -52,7 +57,10 @@ class Catalog:
                     "Add it to that file, or leave the file out."
                 )
 
-    def require_number(self, name: str, key: str) -> None:
+    def require_number(self, name: str, key: str) -> float:
+        """Gives the column's `resolution`."""
+        if name in self._features:
+            return self._features[name]
         self.require(name, key)
         for kind, path in self.stored_types(name).items():
             if not is_number(kind):
@@ -61,6 +69,7 @@ class Catalog:
                     "numbers. Leave it out, or derive a number with an expression such as "
                     f"{{{name}_number: 'CAST(\"{name}\" AS DOUBLE)'}}."
                 )
+        return self._features.setdefault(name, self.resolution(name))
 
     def require_key(self, name: str, key: str, everywhere: bool = True) -> None:
         self.require(name, key, everywhere)
@@ -69,7 +78,7 @@ class Catalog:
                 raise DataError(f"`{name}` is {kind} in {path}, but `{key}` needs plain values.")
 
     def resolution(self, name: str) -> float:
-        return max(map(resolution, self.stored_types(name)), default=resolution(pa.float64()))
+        return max(map(resolution, self.stored_types(name)), default=2.0**-52)
 
     def type_of(self, name: str) -> pa.DataType:
         """The narrowest type that holds the column's values from every file."""

@@ -2,7 +2,9 @@
 
 import csv
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pyarrow as pa
@@ -18,7 +20,7 @@ from mahalpipe.sources.footers import check_unchanged, reading
 from mahalpipe.sources.listing import SourceFile
 
 _BLOCK_BYTES = 1 << 21  # the reader keeps a few dozen blocks in hand
-_ROW_GROUP_BYTES = 1 << 25
+_ROW_GROUP_BYTES = 1 << 26
 
 
 def convert_csv(
@@ -41,7 +43,7 @@ def convert_csv(
             write_page_checksum=True,
         ) as writer:
             pending: list[pa.RecordBatch] = []
-            for block in islice(conversion.blocks(), max_blocks):
+            for block in _read_ahead(islice(conversion.blocks(), max_blocks)):
                 between_blocks()
                 pending.append(conversion.convert(block))
                 if len(pending) * _BLOCK_BYTES >= _ROW_GROUP_BYTES:
@@ -53,6 +55,15 @@ def convert_csv(
             notes = {"kinds": conversion.kinds, "unused": unused, "blank": conversion.blank_rows}
             writer.add_key_value_metadata({"mahalpipe.csv": json.dumps(notes)})
     check_unchanged(file)
+
+
+def _read_ahead(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Splits the next block into cells while the last is turned into numbers."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = deque(pool.submit(next, blocks, None) for _ in range(8))
+        while (block := ahead.popleft().result()) is not None:
+            ahead.append(pool.submit(next, blocks, None))
+            yield block
 
 
 class _Conversion:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from mahalpipe.sources.arrow import one_batch
 from mahalpipe.sources.footers import ParquetSource, check_unchanged, open_parquet, reading
 
-BATCH_BYTES = 1 << 25
+BATCH_BYTES = 1 << 24
 # What a column's reader holds while it streams: a dictionary, a page, and their decoded forms.
 _READER_BYTES = 4 << 20
 _STREAMED_ROWS = 1 << 17

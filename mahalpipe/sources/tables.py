@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.job import Source
-from mahalpipe.sources.arrow import to_arrow
+from mahalpipe.sources.arrow import MatrixBatch, to_arrow
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.parquet import ReadRequest, coalesced
@@ -24,7 +25,7 @@ class TableUnit:
     """A run of a table's rows. It is its own single piece."""
 
     rows: pa.Table | np.ndarray
-    names: Sequence[str]
+    schema: pa.Schema
     first_row: int
     partition = ""
     name = identity = _LABEL
@@ -39,21 +40,12 @@ class TableUnit:
 
     def read(self, request: ReadRequest) -> Iterator[pa.RecordBatch]:
         if isinstance(self.rows, np.ndarray):
-            for rows in spans(self.n_rows, min(request.batch_rows, 1 << 15)):
-                columns = list(map(to_arrow, _transposed(self.rows[rows])))
-                yield pa.RecordBatch.from_arrays(columns, names=self.names)
+            names = tuple(self.schema.names)
+            for rows in spans(self.n_rows, request.batch_rows):
+                yield MatrixBatch(self.rows[rows], self.schema, names)
         else:
             batches = self.rows.select(request.columns).to_batches(request.batch_rows)
             yield from coalesced(batches, request.batch_rows) if len(batches) > 1 else batches
-
-
-def _transposed(matrix: np.ndarray) -> np.ndarray:
-    if matrix.strides[0] == matrix.itemsize:
-        return matrix.T
-    columns = np.empty(matrix.shape[::-1], matrix.dtype)
-    for rows in spans(len(matrix), 1024):  # a strip at a time stays in the processor's cache
-        columns[:, rows] = matrix[rows].T
-    return columns
 
 
 def kind_of(table: Any) -> str:
@@ -76,13 +68,31 @@ def table_dataset(
                 f"The array has {rows.shape[1]} columns, but there are {len(names)} features. "
                 "Pass one column per feature, with shape (rows, features)."
             )
-        schema = pa.schema(dict.fromkeys(names, pa.from_numpy_dtype(rows.dtype)))
+        catalog = _matrix_catalog(tuple(names), rows.dtype)
+    elif kind_of(table) == "pandas" and _is_one_matrix(table):
+        rows = table.to_numpy()
+        catalog = _matrix_catalog(tuple(map(str, table.columns.tolist())), rows.dtype)
     else:
         rows = _from_pandas(table) if kind_of(table) == "pandas" else _from_arrow(table)
-        schema = rows.schema
-    catalog = Catalog([(_LABEL, schema)])
-    units = [TableUnit(rows[run], schema.names, run.start) for run in spans(len(rows), _UNIT_ROWS)]
+        catalog = Catalog([(_LABEL, rows.schema)])
+    schema = catalog.schemas[0][1]
+    units = [TableUnit(rows[run], schema, run.start) for run in spans(len(rows), _UNIT_ROWS)]
     return Dataset(_LABEL, catalog, units).filtered_by(source.where, key)
+
+
+@lru_cache(maxsize=16)
+def _matrix_catalog(names: tuple[str, ...], dtype: np.dtype) -> Catalog:
+    return Catalog([(_LABEL, pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names]))])
+
+
+def _is_one_matrix(frame: Any) -> bool:
+    """Whether it is all floats, and `to_numpy` is free or at least cheap."""
+    kinds = set(frame.dtypes.tolist()) if frame.ndim == 2 else set()
+    if kinds not in ({np.dtype(np.float64)}, {np.dtype(np.float32)}):
+        return False
+    return len(frame) < 10_000 or np.shares_memory(
+        frame[:1].to_numpy(), frame.iloc[:1, 0].to_numpy()
+    )
 
 
 def _matrix(table: Any) -> np.ndarray:

@@ -95,8 +95,7 @@ class BatchCensus:
     def __call__(self, batch: Batch) -> Census:
         with np.errstate(all="ignore"):  # an overflow is reported once, from the totals
             # Most batches have no gaps, and any gap shows in the moments, so look only then.
-            hopeful = not any(column.null_count for column in batch.table.columns)
-            for complete in (True, False) if hopeful else (False,):
+            for complete in (False,) if batch.has_nulls else (True, False):
                 rows = self.selector.select(batch, complete=complete)
                 moments = self._moments(rows)
                 if np.isfinite(moments.mean).all():

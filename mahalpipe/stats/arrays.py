@@ -67,6 +67,8 @@ def stacked(columns: Columns) -> Floats:
 def centred(columns: Columns, origin: Floats, out: Floats | None = None) -> Floats:
     """`columns` less `origin` (a number or a row of numbers per feature), in a scratch buffer
     unless `out` is given."""
+    if out is None and isinstance(columns, np.ndarray) and columns.strides[0] < columns.strides[1]:
+        out = scratch("centred", *columns.shape[::-1]).T  # stored by row, and left so
     # The padding stops features that lie a power of two apart from sharing cache sets.
     tile = scratch("centred", len(columns), len(columns[0]) + 8)[:, :-8] if out is None else out
     if isinstance(columns, np.ndarray):

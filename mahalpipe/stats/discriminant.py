@@ -36,7 +36,8 @@ class Discriminant:
         """Every class's whitener, for rows about the origin with a 1 appended. Rotated to be
         triangular and cut into panels, so that most zeros are skipped: each panel is its first
         column, and an array (n_classes, height, columns from there on)."""
-        parts = [self.gaussians.factor.whitener, -self._whitened_means[:, :, None]]
+        offsets = -self._whitened_means[:, :, None]
+        parts = [np.broadcast_arrays(self.gaussians.factor.whitener, offsets)[0], offsets]
         triangles = np.linalg.qr(np.concatenate(parts, axis=2), mode="r")
         panels = spans(len(self._origin), max(8, len(self._origin) // 6))
         return [(rows.start, triangles[:, rows, rows.start :].copy()) for rows in panels]
@@ -65,12 +66,12 @@ class Discriminant:
         return joint
 
     def squared_distances(self, columns: Columns) -> Floats:
-        """(n_classes, n_rows), within the kept directions, for classes with a covariance each."""
+        """(n_classes, n_rows), within the kept directions."""
         affine = scratch("affine", len(columns) + 1, len(columns[0]) + 8)[:, :-8]
         centred(columns, self._origin, out=affine[:-1])
         affine[-1] = 1.0
         squared = np.zeros((len(self.log_prior), affine.shape[1]))
-        for rows in spans(affine.shape[1], 2048):
+        for rows in spans(affine.shape[1], 2048 if len(affine) <= 64 else 512):
             width = rows.stop - rows.start
             for first, panel in self._panels:
                 for classes in spans(len(panel), max(256 // panel.shape[1], 1)):

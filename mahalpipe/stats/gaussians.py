@@ -150,7 +150,7 @@ class Gaussians:
 
     def _squared_lengths(self, tile: Floats) -> Floats:
         whitened = scratch("whitened", len(tile), tile.shape[1] + 8)[:, :-8]
-        for panel in spans(len(tile), _PANEL):
+        for panel in spans(len(tile), max(_PANEL, len(tile) // 8)):
             np.matmul(
                 self._triangle[panel, panel.start :], tile[panel.start :], out=whitened[panel]
             )

@@ -98,7 +98,8 @@ def _tile_moments(columns: Columns, weights: Floats | None) -> Moments:
     # cancel, and taking differences from the first row keeps a constant column's mean exact.
     step = 1 if weights is not None else max(len(columns[0]) // 64, 1)
     few = stacked(select(columns, slice(None, None, step)))
-    origin = few[:, 0] + np.average(few - few[:, :1], axis=1, weights=weights)
+    shares = np.ones(few.shape[1]) if weights is None else weights
+    origin = few[:, 0] + (few - few[:, :1]) @ shares / shares.sum()
     tile = centred(columns, origin)
     root = np.ones(tile.shape[1]) if weights is None else np.sqrt(weights)
     if weights is not None:
