@@ -87,7 +87,8 @@ def machine():
         "scikit-learn",
     )
     return (
-        f"{os.cpu_count()} cores of {cpu}, {psutil.virtual_memory().total / 1e9:.0f} GB, {platform.system()}; "
+        f"{os.cpu_count()} cores of {cpu}, "
+        f"{psutil.virtual_memory().total / 1e9:.0f} GB, {platform.system()}; "
         f"Python {platform.python_version()}, "
         + ", ".join(f"{name} {version(name)}" for name in libraries)
     )

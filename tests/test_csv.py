@@ -96,6 +96,7 @@ def test_markers_are_missing_values(site, marker):
         ("temp;flow rate\n1;1.234\n2;2.500\n", r"line 2, column `flow rate`: '1.234' could be"),
         (CLEAN.replace("900", '"9,5"'), r"line 3, column `flow rate`: '9,5' is not a number"),
         (CLEAN.replace("900", "12%"), "'12%' is not a number"),
+        (CLEAN + "Total,,10,9.375,5101.5\n", "line 7: this row holds the totals"),
         (CLEAN + "Total,5\n", "line 7: 2 cells, but the header has 5"),
         (CLEAN.replace("c,2", "c,d,2"), "line 4: 6 cells"),
         ('temp,flow rate,note\n1,2,a\n3,1,"open\n4,4,b\n', "line 3: a quote is not closed"),

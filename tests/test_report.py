@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mahalpipe.report import page
+
 from support import B, Site, gaussian, table
 
 HOSTILE = '<img src="http://127.0.0.1:9/x" onerror="console.error(1)">{{7*7}}</svg>&'
@@ -21,22 +22,46 @@ def chinese(site):
     for day in range(1, 41):
         rows = gaussian(300, seed=day)
         rows[: 60 * (day > 37), 1] += 6
-        data = table(rows, ["温度", "出口压力(千帕)", "振动"], 设备=[f"水泵{n % 12}号" for n in range(300)], 编号=range(300))
-        site.write(data, f"site=上海/date=2026-{1 + (day - 1) // 28:02}-{1 + (day - 1) % 28:02}/a.parquet")
-    return {"name": "泵站监测", "features": ["温度", "出口*", "振动"], "group_by": ["设备"], "alerts": {"outlier_rate": 0.05}}
+        data = table(
+            rows,
+            ["温度", "出口压力(千帕)", "振动"],
+            设备=[f"水泵{n % 12}号" for n in range(300)],
+            编号=range(300),
+        )
+        site.write(
+            data, f"site=上海/date=2026-{1 + (day - 1) // 28:02}-{1 + (day - 1) % 28:02}/a.parquet"
+        )
+    return {
+        "name": "泵站监测",
+        "features": ["温度", "出口*", "振动"],
+        "group_by": ["设备"],
+        "alerts": {"outlier_rate": 0.05},
+    }
 
 
 def infinite(site):
     pair = gaussian(500, 2)
     site.write(np.column_stack([pair, pair.sum(axis=1)]), folder="train")
-    site.write(np.vstack([np.column_stack([pair, pair.sum(axis=1)]), [[10, 10, 0], [1e200, 0, 0], [np.nan, 0, 0]]]))
+    site.write(
+        np.vstack(
+            [
+                np.column_stack([pair, pair.sum(axis=1)]),
+                [[10, 10, 0], [1e200, 0, 0], [np.nan, 0, 0]],
+            ]
+        )
+    )
     return {"train": str(site.root / "train")}
 
 
 def hostile(site):
     data = classes(2, 2, 200, [HOSTILE, "b"]).rename_columns([HOSTILE, "y", "label"])
     site.write(data.append_column("id", [[HOSTILE] * 200]), "<b>.parquet")
-    return {"name": HOSTILE, "features": [HOSTILE, "y"], "classify": {"label": "label"}, "outliers": {"top": 3}}
+    return {
+        "name": HOSTILE,
+        "features": [HOSTILE, "y"],
+        "classify": {"label": "label"},
+        "outliers": {"top": 3},
+    }
 
 
 def simple(data, **keys):
@@ -91,14 +116,20 @@ def test_a_failure_to_draw_does_not_cost_the_scores(site, monkeypatch):
 
 
 def test_a_browser_renders_it_with_no_error_and_no_request(tmp_path):
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    program = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
     if program is None and not os.environ.get("CI"):
         pytest.skip("no Chromium on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        tab, problems, requests = playwright.chromium.launch(executable_path=program, args=flags).new_page(), [], []
+        tab, problems, requests = (
+            playwright.chromium.launch(executable_path=program, args=flags).new_page(),
+            [],
+            [],
+        )
         tab.on("console", problems.append)
         tab.on("pageerror", problems.append)
         tab.on("request", lambda request: requests.append(request.url))

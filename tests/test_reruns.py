@@ -168,7 +168,8 @@ def test_damaged_state_is_rebuilt(site, pattern, damage):
         )
         if day == 1:
             site.run()
-    assert (paths := list(site.output.glob(pattern)))
+    paths = list(site.output.glob(pattern))
+    assert paths
     for path in paths:
         data = path.read_bytes()
         path.write_bytes(data[:-40] if damage == "truncate" else data.replace(b"1", b"2"))

@@ -3,37 +3,28 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from mahalpipe.api import frames
 from mahalpipe.api.inputs import is_path, opened, settings_for
+from mahalpipe.api.scoring import as_fitted, score_table
 from mahalpipe.encoding import plain
-from mahalpipe.engine import Engine
-from mahalpipe.errors import JobError, UserError
+from mahalpipe.errors import JobError
 from mahalpipe.job import Settings
-from mahalpipe.job.schema import Output
 from mahalpipe.model.files import load_model, save_model
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.model.p_values import Law
-from mahalpipe.sources.batches import Batch
-from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.tables import kind_of
-from mahalpipe.sources.units import Unit
 from mahalpipe.stages import columns as output_columns
 from mahalpipe.stages.comparing import compare_models
 from mahalpipe.stages.evaluation import evaluate_on
 from mahalpipe.stages.fit_settings import adopt
 from mahalpipe.stages.fitting import fit_model
-from mahalpipe.stages.passes import run_pass
-from mahalpipe.stages.scorer import Scorer
 from mahalpipe.stages.summary import describe_model
-from mahalpipe.stages.training import Training, TrainingPlan
-from mahalpipe.stats.arrays import Floats, Ints, diagonals
+from mahalpipe.stages.training import TrainingPlan
+from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.storage import is_url, store_for
 
 PathLike = str | os.PathLike[str]
@@ -123,28 +114,7 @@ class Model:
         given to `fit`.
         """
         model, job, names = self._fitted, self._job(data, keywords), self._names_for(data)
-        with opened(data, job, job.input, model, names) as (dataset, engine):
-            catalog = dataset.catalog
-            keep = output_columns.carried_names(catalog, job)
-            # Files must be read for their columns; a table in memory has them already.
-            read = keep + catalog.partition_keys if is_path(data) else []
-            carried = output_columns.carried_schema(catalog, read)
-            job, trained = _training_rows(job, model, dataset, engine)
-            scorer = Scorer.make(job, model, dataset, read, trained).with_cutoff(engine, dataset)
-            step = partial(_score_batch, scorer, job.output, carried)
-            parts = run_pass(engine, "Scoring", dataset, scorer.reader, step) or []
-        if parts:
-            scores = pa.Table.from_batches([part.scores for part in parts])
-        else:
-            scores = pa.schema(
-                [*carried, *output_columns.added_schema(scorer, job.output)]
-            ).empty_table()
-        if is_path(data):
-            return frames.to_polars(scores)
-        rows = None
-        if len(scores) < dataset.n_rows:
-            rows = np.concatenate([np.zeros(0, int), *(part.rows for part in parts)])
-        return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores)
+        return score_table(data, job, model, names)
 
     def holdout_evaluation(self, data: Any, **keywords: Any) -> dict[str, Any] | None:
         """The evaluation on the rows of `data` that this model's `holdout` and `seed` keep back.
@@ -156,7 +126,7 @@ class Model:
         if not (job.classify and job.classify.holdout):
             raise JobError("This model has no holdout. Fit it with `classify.holdout`.")
         with opened(data, job, job.input, model, self._names_for(data)) as (dataset, engine):
-            plan = TrainingPlan.make(_as_fitted(job, model, job.input.where), dataset)
+            plan = TrainingPlan.make(as_fitted(job, model, job.input.where), dataset)
             return evaluate_on(plan, engine, model)
 
     def _job(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
@@ -222,47 +192,3 @@ def _names_from_features(job: Settings, width: int) -> list[str]:
     default = [f"x{place}" for place in range(width)]
     names = [each for each in job.features if isinstance(each, str) and "*" not in each]
     return names if len(names) == width and not set(names) <= set(default) else default
-
-
-def _as_fitted(job: Settings, model: FittedModel, where: str | None) -> Settings:
-    """A job that would pick training rows as the model's did."""
-    source = job.input.model_copy(
-        update={"where": where, "null_values": model.settings["null_values"]}
-    )
-    return job.model_copy(update={"features": model.feature_entries, "train": source})
-
-
-def _training_rows(
-    job: Settings, model: FittedModel, dataset: Dataset[Unit], engine: Engine
-) -> tuple[Settings, dict[str, str]]:
-    """The exact law needs to know whether these are the very rows that the model was fitted on.
-    Equal counts and means say that they are."""
-    facts = model.training
-    if (
-        dataset.n_rows != facts.get("rows_total")
-        or not Law.choose(model, job.outliers.p_values).exact.any()
-    ):
-        return job, {}
-    as_fitted = _as_fitted(job, model, facts["where"])
-    try:
-        plan = TrainingPlan.make(as_fitted, dataset.filtered_by(facts["where"], "train"))
-        found, gaussians = Training.survey(plan, engine, None).moments, model.gaussians
-    except UserError:  # such as a missing label column: then they are other rows
-        return job, {}
-    same = np.array_equal(found.count, gaussians.count) and np.allclose(
-        found.mean, gaussians.mean, rtol=1e-14, atol=1e-9 * gaussians.factor.sd
-    )
-    pieces = (piece for unit in dataset.units for piece in unit.pieces)
-    return as_fitted, {piece.identity: piece.name for piece in pieces if same}
-
-
-class _Part(NamedTuple):
-    scores: pa.RecordBatch
-    rows: Ints  # their numbers in the table
-
-
-def _score_batch(scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch) -> list[_Part]:
-    verdict = scorer.judge(batch)
-    scores = output_columns.result_batch(scorer, batch, verdict, carried, output)
-    rows = batch.unit.pieces[0].first_row + batch.positions()
-    return [_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows)]

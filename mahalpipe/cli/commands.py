@@ -16,7 +16,7 @@ from mahalpipe.version import VERSION
 
 app = typer.Typer(
     help="Mahalanobis distances, p-values and class labels for tables larger than memory.",
-    epilog="Exit codes: 0 done, 1 the run failed, 2 the job or the data is wrong, 3 done with alerts.",
+    epilog="Exit codes: 0 done, 1 the run failed, 2 wrong job or data, 3 done with alerts.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,

@@ -106,9 +106,9 @@ def model_lines(model: Result) -> Iterator[str]:
 
 
 def comparison_lines(found: Result) -> Iterator[str]:
-    test = found["hotelling"]
+    t_squared, p_value = (number(found["hotelling"][key]) for key in ("t_squared", "p_value"))
     yield f"Mahalanobis distance between the means  {number(found['mahalanobis'])}"
-    yield f"Hotelling's T-squared                   {number(test['t_squared'])}, p = {number(test['p_value'])}"
+    yield f"Hotelling's T-squared                   {t_squared}, p = {p_value}"
     yield f"Bhattacharyya distance                  {number(found['bhattacharyya'])}"
     rows = [
         [

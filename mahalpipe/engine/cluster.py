@@ -107,7 +107,7 @@ def run_on_cluster(client: Client, graph: Graph, finished: Callable[[Any], None]
         return root.result()
     except KilledWorker:
         raise RunError(
-            "The same unit killed several workers, probably for lack of memory. Set `engine.memory`."
+            "One unit killed several workers, probably for lack of memory. Set `engine.memory`."
         ) from None
     finally:
         with suppress(Exception):

@@ -74,11 +74,11 @@ class Engine:
         fitting = (self.limit_bytes - fixed) // max(each, 1)
         if fitting < 1:
             raise self.over_budget("One unit of this job needs", fixed + each)
-        at_once = min(fitting, max(n_units, 1))
-        if n_units > 1 and self._client is None:
+        at_once = min(fitting, max(n_units, 1), self.settings.workers or fitting)
+        if n_units > 1 and self._client is None and self.settings.workers is None:
             from dask.system import CPU_COUNT
 
-            at_once = min(at_once, self.settings.workers or CPU_COUNT)
+            at_once = min(at_once, CPU_COUNT)
         return at_once, fixed + at_once * each
 
     def over_budget(self, subject: str, needed_bytes: int) -> JobError:

@@ -16,6 +16,7 @@ from mahalpipe.errors import RunError
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 180
+_LEASE_STORAGE = "prefect.server.concurrency.lease_storage.filesystem"
 # Runs Prefect's command line until its standard input closes, which even SIGKILL of `serve` does.
 _UNTIL_ORPHANED = """
 import os, runpy, signal, sys, threading
@@ -34,7 +35,7 @@ def local_server() -> Iterator[str]:
     address = f"http://{_HOST}:{port}"
     environment = {
         # A lease that lives in memory is lost on a restart, which cancels the run that held it.
-        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASE_STORAGE,
         **os.environ,
         "PREFECT_API_URL": f"{address}/api",
     }

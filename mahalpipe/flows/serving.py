@@ -22,10 +22,8 @@ from mahalpipe.job import Job, load_job
 def serve_jobs(paths: Sequence[str], say: Callable[[str], None]) -> None:
     """Returns when it is interrupted."""
     jobs = [load_job(path) for path in paths]
-    for key, values in {
-        "name": [j.name for j in jobs],
-        "output": [j.output.path for j in jobs],
-    }.items():
+    names, outputs = [job.name for job in jobs], [str(job.output.path) for job in jobs]
+    for key, values in {"name": names, "output": outputs}.items():
         if shared := [value for value, times in Counter(values).items() if times > 1]:
             raise JobError(
                 f"Two of the jobs have the {key} {shared[0]}. Give each its own `{key}`."
@@ -53,7 +51,9 @@ def _deployment(job: Job) -> Any:
     try:
         return run_job.to_deployment(
             job.name,
-            schedule=job.schedule and Cron(job.schedule.cron, timezone=job.schedule.timezone),
+            schedule=Cron(job.schedule.cron, timezone=job.schedule.timezone)
+            if job.schedule
+            else None,
             parameters={"job": str(Path(job.origin).absolute())},
             # A tick that finds the last run still going is dropped: the next scores what is new.
             concurrency_limit=ConcurrencyLimitConfig(

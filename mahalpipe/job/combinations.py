@@ -6,7 +6,7 @@ from mahalpipe.job.schema import Settings
 
 
 def _method(job: Settings) -> str | None:
-    return job.classify and job.classify.method
+    return job.classify.method if job.classify else None
 
 
 def _stated(job: Settings) -> bool:

@@ -120,7 +120,7 @@ def _override(tree: dict[str, Any], text: str) -> KeyPath:
 
 
 def _resolve(tree: dict[str, Any], folder: Path, origin: str, from_here: set[Any]) -> None:
-    """Read the environment and make paths absolute, in place. Wrong types are left to the schema."""
+    """Read the environment and make paths absolute, in place. The schema checks the types."""
 
     def expand(value: Any) -> Any:
         if isinstance(value, dict):

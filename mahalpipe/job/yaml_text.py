@@ -47,8 +47,8 @@ def parse(text: bytes | str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise JobError(
-            f"{origin}{line}: not valid YAML: {error.problem}. Indent with spaces, not tabs, and "
-            "put quotes around values that contain * : # or {."
+            f"{origin}{line}: not valid YAML: {error.problem}. Indent with plain spaces, "
+            "not tabs or no-break spaces, and put quotes around values that contain * : # or {."
         ) from None
     except yaml.reader.ReaderError as error:
         raise JobError(

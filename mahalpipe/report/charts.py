@@ -4,7 +4,7 @@ every piece of text."""
 import colorsys
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,11 +55,11 @@ class Chart:
         self.x_ticks = [(float(self.x(at)), text) for at, text in _ticks(self.x_span)]
         self.y_ticks = [(float(self.y(at)), text) for at, text in _ticks(self.y_span)]
 
-    def x(self, values: Floats | float) -> Floats:
+    def x(self, values: Floats | float) -> Any:
         """Values beyond the span land on its edge."""
         return np.interp(values, self.x_span, (self.left, self.width - self.right))
 
-    def y(self, values: Floats | float) -> Floats:
+    def y(self, values: Floats | float) -> Any:
         return np.interp(values, self.y_span, (self.height - self.bottom, self.top))
 
     def _points(self, points: Floats) -> list[str]:

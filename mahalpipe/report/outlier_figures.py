@@ -76,9 +76,14 @@ def scatter(model: FittedModel, plane: Plane, tally: Tally, cutoff: float | None
     one_feature = len(model.features) == 1
     rings = [] if cutoff is None or one_feature else _ellipses(model, plane, cutoff)
     shown = np.hstack([points, outliers[:, np.isfinite(outliers).all(axis=0)]])
+    # With many features the cutoff lies so far out that the rows would shrink to a dot inside it.
+    roomy = len(model.features) > 10 and any(
+        np.ptp(ring[0]) > 3 * np.ptp(points[0]) for ring in rings
+    )
+    rings = [] if roomy else rings
     outline = np.hstack([np.zeros((2, 0)), *rings])
     chart = Chart(*plane.labels, view_span(shown[0], outline[0]), view_span(shown[1], outline[1]))
-    chart.dots(points[:, ~flagged], BLUE, 0.45)
+    chart.dots(points[:, ~flagged], BLUE, 0.6)
     chart.dots(outliers, RED, 0.9)
     if cutoff is not None and one_feature and cutoff < chart.y_span[1]:
         rings = [np.array([chart.x_span, [cutoff, cutoff]])]

@@ -32,7 +32,9 @@ class Tally:
 
     @classmethod
     def from_stored(cls, values: dict[str, Any]) -> "Tally":
-        counts = {f.name: Counts(**values[f.name]) for f in fields(cls) if f.type is Counts}
+        counts: dict[str, Any] = {
+            f.name: Counts(**values[f.name]) for f in fields(cls) if f.type is Counts
+        }
         return cls(**values | counts)
 
     def merge(self, later: "Tally") -> "Tally":

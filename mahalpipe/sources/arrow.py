@@ -85,6 +85,18 @@ def nulled(array: pa.Array, missing: Mask) -> pa.Array:
     return array.take(to_arrow(np.arange(len(array)), ~missing)) if missing.any() else array
 
 
+def filtered(table: pa.RecordBatch, kept: Mask) -> pa.RecordBatch:
+    def pick(column: pa.Array) -> pa.Array:
+        try:
+            return column.take(rows)  # quicker than `filter`, which branches on each row
+        except pa.ArrowNotImplementedError:  # Arrow cannot take from its view types
+            runs = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2)
+            return pa.concat_arrays([column[:0], *(column[start:stop] for start, stop in runs)])
+
+    rows = to_arrow(np.flatnonzero(kept))
+    return pa.RecordBatch.from_arrays(list(map(pick, table.columns)), schema=table.schema)
+
+
 def one_batch(table: pa.Table) -> pa.RecordBatch:
     arrays = [
         column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

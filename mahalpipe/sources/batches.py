@@ -1,6 +1,5 @@
 """A unit's rows as batches: filtered, with codes for missing values applied, features at hand."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,16 +12,15 @@ from numpy.typing import NDArray
 from mahalpipe.model.fitted import Feature, Key
 from mahalpipe.sources.arrow import (
     MatrixBatch,
-    is_number,
+    filtered,
     is_text,
-    nulled,
     numbers,
     text_array,
-    to_arrow,
     truths,
-    value_type,
 )
 from mahalpipe.sources.catalog import Catalog
+from mahalpipe.sources.keys import combine, encode
+from mahalpipe.sources.null_codes import is_code, without_codes
 from mahalpipe.sources.parquet import ReadRequest
 from mahalpipe.sources.partitions import partition_values
 from mahalpipe.sources.units import Piece, Unit
@@ -134,18 +132,6 @@ def _text_everywhere(catalog: Catalog, name: str) -> bool:
     return all(name in each.names and is_text(each.field(name).type) for _, each in catalog.schemas)
 
 
-def filtered(table: pa.RecordBatch, kept: Mask) -> pa.RecordBatch:
-    def pick(column: pa.Array) -> pa.Array:
-        try:
-            return column.take(rows)  # quicker than `filter`, which branches on each row
-        except pa.ArrowNotImplementedError:  # Arrow cannot take from its view types
-            runs = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2)
-            return pa.concat_arrays([column[:0], *(column[start:stop] for start, stop in runs)])
-
-    rows = to_arrow(np.flatnonzero(kept))
-    return pa.RecordBatch.from_arrays(list(map(pick, table.columns)), schema=table.schema)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
     reader: Reader
@@ -181,7 +167,7 @@ class Batch:
     def numbers(self, name: str) -> NDArray[Any]:
         values = numbers(self.stored(name))
         if codes := self.reader.null_values.get(name):
-            return np.where(_is_code(values, codes, self.stored(name).type), np.nan, values)
+            return np.where(is_code(values, codes, self.stored(name).type), np.nan, values)
         return values
 
     def stored(self, name: str) -> pa.Array:
@@ -196,61 +182,18 @@ class Batch:
         return truths(self._evaluate(condition))
 
     def _evaluate(self, expression: "Expression") -> pa.Array:
-        columns = {name: self._without_codes(name, self.stored(name)) for name in expression.stored}
+        codes = self.reader.null_values
+        columns = {n: without_codes(self.stored(n), codes.get(n, [])) for n in expression.stored}
         return expression.evaluate(columns, len(self), self.locate(0)[0])
-
-    def _without_codes(self, name: str, array: pa.Array) -> pa.Array:
-        codes = self.reader.null_values.get(name)
-        if not codes:
-            return array
-        if is_number(array.type):
-            return nulled(array, _is_code(numbers(array), codes, array.type))
-        import pyarrow.compute as pc
-
-        return nulled(array, truths(pc.is_in(array.cast(pa.string()), text_array(codes))))
 
     def keys(self, names: Sequence[str]) -> tuple[list[Key], Ints]:
         """The distinct values of these columns, and each row's place among them."""
-        texts, codes = self._encode(names[0])
-        keys: list[Key] = [(text,) for text in texts]
-        for name in names[1:]:
-            texts, inner = self._encode(name)
-            if len(keys) == 1 or len(texts) == 1:
-                keys, codes = [(*key, text) for key in keys for text in texts], codes + inner
-                continue
-            pairs = to_arrow(codes.astype(np.int64) * len(texts) + inner).dictionary_encode()
-            found = (divmod(pair, len(texts)) for pair in pairs.dictionary.to_pylist())
-            keys, codes = [(*keys[i], texts[j]) for i, j in found], numbers(pairs.indices)
-        return keys, codes
-
-    def _encode(self, name: str) -> tuple[list[str | None], Ints]:
-        folder = partition_values(self.unit.partition)
-        array = text_array([folder[name]]) if name in folder else self.stored(name)
-        if array.null_count == len(array):
-            return [None], np.zeros(len(self), np.intp)
-        coded = _dictionary_coded(array)
-        values = self._without_codes(name, coded.dictionary)
-        if pa.types.is_floating(values.type):
-            floats = numbers(values).astype(np.float64)
-            texts = [
-                None if v != v else f"{v:.0f}" if v.is_integer() else str(v)
-                for v in floats.tolist()
-            ]
-        else:
-            try:
-                texts = values.cast(pa.string()).to_pylist()
-            except pa.ArrowException:  # binary ids and the like
-                texts = [None if value is None else str(value) for value in values.to_pylist()]
-        indices = coded.indices
-        codes = numbers(
-            indices.cast(pa.int64()) if indices.null_count else indices, null=len(texts)
-        )
-        codes = codes.astype(np.intp, copy=False)
-        texts += [None] * (array.null_count > 0)
-        if texts.count(None) > 1:  # null, NaN and the codes for missing are one key
-            places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-            texts, codes = list(places), np.array([places[text] for text in texts])[codes]
-        return texts, np.zeros(len(self), np.intp) if name in folder else codes
+        folder, columns = partition_values(self.unit.partition), []
+        for name in names:
+            array = text_array([folder[name]]) if name in folder else self.stored(name)
+            texts, codes = encode(array, self.reader.null_values.get(name, []))
+            columns.append((texts, np.zeros(len(self), np.intp) if name in folder else codes))
+        return combine(columns)
 
     def positions(self, rows: Ints | None = None) -> Ints:
         """Where in the unit these rows (all, by default) lie."""
@@ -290,27 +233,3 @@ class Batch:
     def place(self, row: int) -> str:
         name, number = self.locate(row)
         return f"{name}, row {number + 1:,}"
-
-
-def _dictionary_coded(array: pa.Array) -> pa.DictionaryArray:
-    if pa.types.is_dictionary(array.type):
-        return array
-    if pa.types.is_signed_integer(array.type) and not array.null_count:
-        # Class and group numbers are their own codes, which spares hashing them.
-        values = numbers(array)
-        if values.min() >= 0 and (top := int(values.max())) < min(len(values), 1024):
-            return pa.DictionaryArray.from_arrays(array, to_arrow(np.arange(top + 1)), safe=False)
-    return array.dictionary_encode()
-
-
-def _is_code(values: NDArray[Any], codes: list[str], kind: pa.DataType) -> Mask:
-    found = np.zeros(len(values), bool)
-    for code in codes:
-        # A code that is no number is a marker for CSV. One too large for the type matches nothing.
-        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
-            number = float(code)
-            if pa.types.is_decimal(value_type(kind)):
-                found |= np.isclose(values, number, rtol=1e-15, atol=0)
-            else:
-                found |= values == (np.float16(number) if kind == pa.float16() else number)
-    return found

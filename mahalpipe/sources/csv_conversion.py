@@ -2,11 +2,13 @@
 
 import csv
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -14,13 +16,14 @@ import pyarrow.parquet as pq
 from mahalpipe.errors import DataError
 from mahalpipe.job.schema import Csv
 from mahalpipe.sources import csv_values
-from mahalpipe.sources.batches import filtered
+from mahalpipe.sources.arrow import filtered, numbers
 from mahalpipe.sources.csv_layout import Needs, find_layout, open_bytes, open_text, wrong_encoding
 from mahalpipe.sources.footers import check_unchanged, reading
 from mahalpipe.sources.listing import SourceFile
 
 _BLOCK_BYTES = 1 << 21  # the reader keeps a few dozen blocks in hand
 _ROW_GROUP_BYTES = 1 << 26
+_TOTAL = re.compile(r"\s*((grand )?total|sum|gesamt|合计|总计)", re.IGNORECASE)
 
 
 def convert_csv(
@@ -51,6 +54,7 @@ def convert_csv(
                     pending = []
             if pending:
                 writer.write_table(pa.Table.from_batches(pending))
+            conversion.refuse_totals()
             unused = [n for n in conversion.layout.unnamed if conversion.kinds.get(n) == "empty"]
             notes = {"kinds": conversion.kinds, "unused": unused, "blank": conversion.blank_rows}
             writer.add_key_value_metadata({"mahalpipe.csv": json.dumps(notes)})
@@ -78,6 +82,8 @@ class _Conversion:
         )
         self.mark: str | None = settings.decimal
         self.n_rows = self.blank_rows = 0
+        self.sums, self.last_values = np.zeros((2, len(layout.numeric)))
+        self.last_cells: list[str] = []
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
         """The rows that are not blank, as text."""
@@ -140,8 +146,25 @@ class _Conversion:
                 )
             except csv_values.NotANumberError as error:
                 raise self._bad_cell(cells, name, error.row) from None
+        converted = pa.RecordBatch.from_arrays(columns, schema=self.schema)
+        values = [numbers(converted.column(name), null=0) for name in self.layout.numeric]
+        with np.errstate(all="ignore"):
+            self.sums += [each.sum() for each in values]
+        self.last_values[:] = [each[-1] for each in values]
+        self.last_cells = [column[-1].as_py() or "" for column in block.columns]
         self.n_rows += len(block)
-        return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+        return converted
+
+    def refuse_totals(self) -> None:
+        """A spreadsheet's closing row of sums would be fitted as one enormous outlier."""
+        last = self.last_values
+        summed = np.isclose(self.sums, 2 * last, rtol=1e-4, atol=0) & (last != 0)
+        labelled = any(_TOTAL.match(cell) for cell in self.last_cells)
+        if summed.any() and (labelled or (self.n_rows > 10 and len(last) > 1 and summed.all())):
+            raise DataError(
+                f"{self.file.path}, line {max(self._lines())}: this row holds the totals of the "
+                "rows above it. Remove it."
+            )
 
     def _find_mark(self, block: pa.RecordBatch) -> str | None:
         columns = {name: block.column(name) for name in self.layout.numeric}
@@ -162,8 +185,8 @@ class _Conversion:
             csv_values.cleaned(cells[row : row + 1]), csv_values.AMBIGUOUS % ".,"
         )[0]:
             return DataError(
-                f"{place}: {value!r} could be a decimal or a number of thousands. Set `csv.decimal` "
-                'under `input` to "." or ",".'
+                f"{place}: {value!r} could be a decimal or a number of thousands. "
+                'Set `csv.decimal` under `input` to "." or ",".'
             )
         return DataError(
             f"{place}: {value!r} is not a number with {self.mark or '.'!r} as its decimal mark. "
@@ -186,9 +209,9 @@ class _Conversion:
                 for cells in reader:
                     if len(cells) != width and "".join(cells).strip():
                         raise DataError(
-                            f"{self.file.path}, line {line}: {len(cells)} cells, but the header has "
-                            f"{width}. Remove any note or total there, and put quotes around values "
-                            f"that contain {self.layout.separator!r}."
+                            f"{self.file.path}, line {line}: {len(cells)} cells, but the header "
+                            f"has {width}. Remove any note or total there, and put quotes around "
+                            f"values that contain {self.layout.separator!r}."
                         )
                     if len(cells) == width and any(cells):
                         yield line

@@ -88,7 +88,10 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
     with open_text(file, settings.encoding) as text:
         head = text.read(_HEAD_CHARACTERS)
     if "\0" in head:
-        raise wrong_encoding(file, settings.encoding)
+        raise DataError(
+            f"{file.path} has NUL bytes in it. If it is UTF-16, set `csv.encoding: utf-16` under "
+            "`input`; otherwise it is damaged, so export it again."
+        )
     spellings = {folded(name): name for name in needs.names}
     patterns = [name for name in spellings if re.search(r"[*?\[]", name)]
 
@@ -98,7 +101,7 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
             return name in spellings
         return any(fnmatchcase(name, pattern) for pattern in patterns)
 
-    candidates = []
+    candidates: list[tuple[tuple[int, ...], str, list[tuple[int, list[str]]], int]] = []
     for separator in settings.separator or ",;\t|":
         rows = list(islice(_records(head, separator), _SAMPLE_ROWS))
         widths = Counter(len(cells) for _, cells in rows)
@@ -107,12 +110,12 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
             candidates.append(((*fit, widths[len(cells)], -place), separator, rows, place))
     if not candidates:
         raise DataError(f"{file.path} is empty: it has no header row. Remove it.")
-    fit, separator, rows, place = max(candidates, key=lambda candidate: candidate[0])
-    if not fit[0]:
+    best, separator, rows, place = max(candidates, key=lambda candidate: candidate[0])
+    if not best[0]:
         raise DataError(
             f"{file.path} has no header row that names any of {listed(needs.names)} in its first "
-            f"{HEADER_WITHIN_ROWS} rows. It starts with {head.strip().splitlines()[0][:80]!r}. Check "
-            "the names, or set `csv.separator` or `csv.encoding`."
+            f"{HEADER_WITHIN_ROWS} rows. It starts with {head.strip().splitlines()[0][:80]!r}. "
+            "Check the names, or set `csv.separator` or `csv.encoding`."
         )
 
     line, header = rows[place]

@@ -14,7 +14,16 @@ from mahalpipe.storage import Stat, Store, store_for
 MAX_FILES = 1_000_000
 _PARQUET = (".parquet", ".parq", ".pq")
 _CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-_TEMPORARY = (".tmp", ".temp", ".crc", ".part", ".partial", ".inprogress", ".crdownload", ".swp")
+_TEMPORARY: tuple[str, ...] = (
+    ".tmp",
+    ".temp",
+    ".crc",
+    ".part",
+    ".partial",
+    ".inprogress",
+    ".crdownload",
+    ".swp",
+)
 _TEMPORARY += (".bak", "~", "_$folder$", "._copying_")
 _TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
@@ -136,7 +145,7 @@ def _matches(store: Store, folder: str, pattern: str | list[str]) -> dict[str, S
 
 
 def _glob(parts: list[str], pattern: list[str], is_folder: bool = False) -> bool:
-    """Whether the path matches, lies in a folder that does, or is a folder that may hold a match."""
+    """Whether the path matches, lies in a folder that does, or is a folder that may hold one."""
     if not pattern or not parts:
         return not pattern or is_folder
     if pattern[0] == "**":

@@ -53,8 +53,8 @@ def require_enough_rows(training: Training, pooled: Gaussians) -> None:
         weighed = " by weight" * bool(plan.job.model.weights)
         raise DataError(
             f"{plan.dataset.label} has too few rows: {n_rows:,.10g} complete{weighed}{within}, but "
-            f"{n_features} features need at least {n_features + n_groups + 1:,}. Add rows, use fewer "
-            "features, or set `model.estimator: oas`."
+            f"{n_features} features need at least {n_features + n_groups + 1:,}. Add rows, "
+            "use fewer features, or set `model.estimator: oas`."
         )
     if not rank:
         raise DataError(

@@ -16,7 +16,7 @@ from mahalpipe.stages.run import Run
 
 
 def check_job(job: Job) -> dict[str, Any]:
-    """Changes nothing in the output. A CSV file that no run has read is judged by its first rows."""
+    """Changes nothing. A CSV file that no run has read is judged by its first rows."""
     with explained(job), Engine(job.engine) as engine, tempfile.TemporaryDirectory() as scratch:
         run = Run(job, engine, fitting=True, scoring=True, force=False)
         run.list_files()

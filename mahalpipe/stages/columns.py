@@ -14,8 +14,8 @@ from mahalpipe.job.schema import Output
 from mahalpipe.model.classifiers import SvmClassifier
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scoring import Note, class_distances, euclidean_distance, score_rows
-from mahalpipe.sources.arrow import text_array, to_arrow
-from mahalpipe.sources.batches import Batch, filtered
+from mahalpipe.sources.arrow import filtered, text_array, to_arrow
+from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.stages.scorer import Scorer, Verdict
 from mahalpipe.stats.arrays import Floats, Mask, select, stacked
@@ -59,9 +59,9 @@ def carried_columns(batch: Batch, schema: pa.Schema) -> Iterator[pa.Array]:
             yield pa.nulls(len(array), kind) if array.type == pa.null() else array.cast(kind)
         except pa.ArrowException as error:
             raise DataError(
-                f"{batch.locate(0)[0]}: `{name}` is {array.type}, and cannot take the {kind} of the "
-                f"other files without loss ({error}). Rewrite the files with one type, or leave the "
-                "column out of `output.keep`."
+                f"{batch.locate(0)[0]}: `{name}` is {array.type}, and cannot take the {kind} of "
+                f"the other files without loss ({error}). Rewrite the files with one type, or "
+                "leave the column out of `output.keep`."
             ) from None
 
 

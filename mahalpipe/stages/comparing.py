@@ -12,7 +12,7 @@ from mahalpipe.stats.comparison import compare
 
 
 def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
-    """Features are matched by name. Models with groups or classes are compared on all their rows."""
+    """Features are matched by name. Groups or classes are taken together."""
     if differing := set(first.features) ^ set(second.features):
         raise DataError(
             f"The models differ in their features: {listed(sorted({f.name for f in differing}))}. "

@@ -23,7 +23,9 @@ def evaluate_on(plan: TrainingPlan, engine: Engine, model: FittedModel) -> dict[
     held_out = bool(plan.selector.holdout)
     step = partial(_confusion, plan.selector, model, held_out)
     counts = run_pass(engine, "Evaluating", plan.dataset, plan.reader, step)
-    return counts and evaluation(model, counts, "holdout" if held_out else "training", not held_out)
+    if counts is None:
+        return None
+    return evaluation(model, counts, "holdout" if held_out else "training", not held_out)
 
 
 def _confusion(

@@ -87,11 +87,14 @@ def _stated_model(plan: TrainingPlan) -> FittedModel:
 def _estimated_model(training: Training) -> FittedModel:
     plan, job, moments = training.plan, training.plan.job, training.moments
     if job.model.estimator != "mcd" and not np.isfinite(moments.scatter).all():
-        huge = ~np.isfinite(diagonals(moments.scatter)).all(axis=0)
+        huge, bounds = (
+            np.any(~np.isfinite(diagonals(moments.scatter)), axis=0),
+            training.census.bounds,
+        )
         raise DataError(
-            f"{plan.dataset.label}: {training.names(huge)} reaches "
-            f"{np.abs(np.nan_to_num(training.census.bounds, posinf=0, neginf=0)).max():.17g}, whose square overflows. If that value is "
-            "a code, list it in `input.null_values`; otherwise rescale the feature."
+            f"{plan.dataset.label}: {training.names(np.asarray(huge))} reaches "
+            f"{max(bounds[np.isfinite(bounds)], key=abs, default=np.inf):.17g}, whose square "
+            "overflows. If that is a code, list it in `input.null_values`; otherwise rescale it."
         )
     if job.classify:
         classification.require_classes(training, job.classify)
@@ -143,7 +146,8 @@ def _gaussians(training: Training, estimate: Estimate) -> tuple[Gaussians, Mask]
             (singular, "Classes with a singular covariance were shrunk toward the pooled one"),
             (
                 estimate.count < 10 * n_features,
-                "`method: mahalanobis` may do better, since some classes have under 10 rows per feature",
+                "`method: mahalanobis` may do better, as some classes have under 10 rows "
+                "per feature",
             ),
         ]
     training.warnings.extend(
@@ -157,8 +161,8 @@ def _pca(job: Settings, overall: Gaussians) -> Pca | None:
         return None
     if settings.components > (rank := overall.factor.rank[0]):
         raise JobError(
-            f"`model.pca` asks for {settings.components:.0f} components, but the features have rank "
-            f"{rank}. Ask for at most that many."
+            f"`model.pca` asks for {settings.components:.0f} components, but the features have "
+            f"rank {rank}. Ask for at most that many."
         )
     mean, covariance = overall.mean[0], overall.covariance[0]
     return Pca.from_covariance(mean, covariance, settings.components, settings.standardize)

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from mahalpipe.engine import Engine, Progress
 from mahalpipe.errors import MahalpipeError, RunError
 from mahalpipe.job import Job
+from mahalpipe.stages.publishing import Publisher
 from mahalpipe.stages.run import Run
 from mahalpipe.stages.summary import Summary
 
@@ -40,7 +41,7 @@ def execute(
                 stage("fit", run.fit)
             if run.scoring:
                 stage("score", run.score)
-            return stage("publish", run.publish)
+            return stage("publish", Publisher(run).publish)
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def plan_job(job: Job, listings: Listings, saved: FittedModel | None, convert: C
         training = TrainingPlan.make(job, reuse or planner.plan(listings.train, job.training, key))
     if saved:
         path = job.model.path or f"{job.output.path}/model.json"
-        settings = adopt(job, saved, path, dataset and dataset.catalog)
+        settings = adopt(job, saved, path, dataset.catalog if dataset else None)
 
     model = training or saved
     if dataset and model:  # what would stop the scoring pass should stop the run before the fit

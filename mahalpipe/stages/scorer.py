@@ -165,7 +165,8 @@ class Scorer:
         )
         if self.missing == "error" and (scores.notes == Note.missing).any():
             raise missing_value(batch, tuple(model.feature_names))
-        return scores, self.membership and self.membership.fitted(batch, scores, labels), labels
+        fitted = self.membership.fitted(batch, scores, labels) if self.membership else None
+        return scores, fitted, labels
 
     def judge(self, batch: Batch) -> Verdict:
         scores, fitted, labels = self.measure(batch)

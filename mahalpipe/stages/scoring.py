@@ -159,7 +159,9 @@ class _ScoreUnit:
             self.tallies.put(entry.key, record)
             files_read = [piece.name for piece in work.unit.pieces]
         size = published.size if published else (record["stat"] or [0])[0]
-        entry = replace(_counted(entry, tally), size=size, path=published and published.path)
+        entry = replace(
+            _counted(entry, tally), size=size, path=published.path if published else None
+        )
         return Outcome([Finished(entry, files_read, [] if published else tally.leaders[:3])], tally)
 
     def _score(self, work: Work, path: str) -> tuple[Tally, bool]:

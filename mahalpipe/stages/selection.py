@@ -58,7 +58,10 @@ class Selector:
     def select(self, batch: Batch, held_out: bool = False, complete: bool = False) -> Selection:
         """`complete` says that no value is missing, and so spares the search for any."""
         columns = batch.features
-        keys, codes = _present(*batch.keys(self.key_columns)) if self.key_columns else ([()], None)
+        keys: list[Key] = [()]
+        codes = None
+        if self.key_columns:
+            keys, codes = _present(*batch.keys(self.key_columns))
         self._check_weights(batch)
         chosen = self.eligible(batch, held_out)
         if self.label and (None,) in keys:

@@ -119,7 +119,7 @@ def describe_new_work(
     # Without partition folders, new files stand alone: old ones must not dilute their rate.
     scope = [e for e in entries if e.partition in leaders and e.partition]
     totals = by_partition(scope + [unit.entry for unit in fresh if not unit.entry.partition])
-    partitions = [
+    partitions: list[Summary] = [
         total | {"leading_outliers": list(map(_public, farthest(leaders[name], 3)))}
         for name, total in totals.items()
     ]
@@ -163,21 +163,23 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
             if scorer.missing == "partial"
             else " `outliers.missing: partial` scores what they have."
         )
-        yield f"{missing:,} rows lack a feature and were not scored.{advice}"
+        yield f"Rows not scored because they lack a feature: {missing:,}.{advice}"
     if unknown := notes.get("unknown_group"):
-        yield f"{unknown:,} rows belong to groups that the model has not seen, and were not scored."
+        yield f"Rows not scored because the model has not seen their group: {unknown:,}."
     if model.group_by and len(tally.notes.values):
         silent = np.flatnonzero(tally.scored.dense(len(model.keys)) == 0)
         if len(silent):
-            yield f"Groups with no scored rows: {listed(map(model.key_name, silent))}."
+            yield f"Groups with no scored rows: {listed(map(model.key_name, silent.tolist()))}."
     if unknown := (summary.get("evaluation") or {}).get("unknown_labels"):
-        yield f"{unknown:,} rows have a label that the model has not seen, and count as errors."
+        yield f"Rows counted as errors because the model has not seen their label: {unknown:,}."
 
     observed, expected = summary["outlier_rate"], summary["expected_outlier_rate"]
     if observed is not None and expected and law.reference is None:
         noise = math.sqrt(expected / summary["rows"]["scored"])
         surprising = abs(observed - expected) > 4 * noise and summary["outliers"] != 1
-        if surprising and not expected / 2 < observed < expected * 2:
+        # Where classes overlap, a row far from its own class is near another, so few are flagged.
+        least = 0 if model.label else expected / 2
+        if surprising and not least <= observed < expected * 2:
             yield (
                 f"{observed:.2%} of the rows are outliers, where Gaussian data would give "
                 f"{expected:.2%}. If the data is skewed rather than faulty, set "
@@ -189,4 +191,4 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
             f"alpha ({expected:g}). Raise alpha, or train on more rows."
         )
     if job.outliers.p_values == "exact" and model.settings["model.estimator"] != "sample":
-        yield "The `exact` law is that of a sample covariance, and only approximate for this estimator."
+        yield "The `exact` law assumes a sample covariance. For this estimator it is approximate."

@@ -46,7 +46,7 @@ def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
     """Floats that do not repeat gain nothing from a dictionary or from compression, and trying
     either takes longer than the statistics do."""
     dictionary, statistics = [], []
-    encodings, compression = {}, {}
+    encodings, compression = dict[str, str](), dict[str, str]()
     for place, (field, column) in enumerate(zip(batch.schema, batch.columns, strict=True)):
         name, kind = field.name, field.type
         if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):

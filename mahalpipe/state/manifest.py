@@ -54,7 +54,7 @@ class Manifest:
             return None
         if body.pop("format_version") > FORMAT_VERSION:
             raise DataError(f"{path} was written by a later release. Upgrade mahalpipe.")
-        return cls(**body | {"entries": [Entry(**entry) for entry in body["entries"]]})
+        return cls([Entry(**entry) for entry in body.pop("entries")], **body)
 
 
 def entry_in_footer(store: Store, folder: str, path: str, size: int) -> Entry | None:

@@ -54,9 +54,9 @@ def reconcile(
     for entry in (entry for entry in existing if not redo.isdisjoint(entry.scopes)):
         if lost := entry.scopes.keys() - versions.keys():
             raise JobError(
-                f"scores/{entry.path} was written under `rescore: all` and packs files that changed "
-                f"with files that are gone ({listed(sorted(lost), 3)}). Move it out of the output "
-                "to keep it, then run once with `rescore: all`."
+                f"scores/{entry.path} was written under `rescore: all` and packs files that "
+                f"changed with files that are gone ({listed(sorted(lost), 3)}). Move it out of the "
+                "output to keep it, then run once with `rescore: all`."
             )
         redo |= entry.scopes.keys()
 
@@ -67,7 +67,7 @@ def reconcile(
     warnings = []
     if damaged := [entry.path for entry in older if not is_intact(entry)]:
         warnings.append(
-            f"Missing or damaged in scores/, with no input left to rebuild from: {listed(damaged, 3)}."
+            f"Missing or damaged in scores/, with no input to rebuild from: {listed(damaged, 3)}."
         )
     if stale := {
         scope

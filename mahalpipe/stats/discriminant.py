@@ -38,7 +38,7 @@ class Discriminant:
         column, and an array (n_classes, height, columns from there on)."""
         offsets = -self._whitened_means[:, :, None]
         parts = [np.broadcast_arrays(self.gaussians.factor.whitener, offsets)[0], offsets]
-        triangles = np.linalg.qr(np.concatenate(parts, axis=2), mode="r")
+        triangles = np.asarray(np.linalg.qr(np.concatenate(parts, axis=2), mode="r"))
         panels = spans(len(self._origin), max(8, len(self._origin) // 6))
         return [(rows.start, triangles[:, rows, rows.start :].copy()) for rows in panels]
 

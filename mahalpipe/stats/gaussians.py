@@ -40,7 +40,7 @@ class Constraints:
         tolerance = self.slope[entries, :, None] * np.sqrt(squared)[:, None]
         tolerance += self.base[entries, :, None]
         unbalanced = np.abs(self.relations[entries] @ deviations) > tolerance
-        return strayed.any(axis=1) | unbalanced.any(axis=1)
+        return np.logical_or(strayed.any(axis=1), unbalanced.any(axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +119,9 @@ class Gaussians:
         squared = np.empty(n_rows)
         broken = None if self.constraints is None else np.empty(n_rows, bool)
         for rows in tiles(columns):
-            own = codes is not None and len(self.mean) > 1
-            origin = self.mean.T.take(codes[rows], axis=1) if own else self.mean[0]  # type: ignore[index]
+            origin = self.mean[0]
+            if codes is not None and len(self.mean) > 1:
+                origin = self.mean.T.take(codes[rows], axis=1)
             tile = centred(select(columns, rows), origin)
             squared[rows] = self._squared_lengths(tile)
             if self.constraints is not None and broken is not None:
@@ -146,7 +147,7 @@ class Gaussians:
     def _triangle(self) -> Floats:
         """A rotation of the first whitener with zeros below the diagonal: half the arithmetic."""
         whitener = self.factor.whitener[0]
-        return whitener if len(whitener) <= _PANEL else np.linalg.qr(whitener, mode="r")
+        return whitener if len(whitener) <= _PANEL else np.asarray(np.linalg.qr(whitener, mode="r"))
 
     def _squared_lengths(self, tile: Floats) -> Floats:
         whitened = scratch("whitened", len(tile), tile.shape[1] + 8)[:, :-8]

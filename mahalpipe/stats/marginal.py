@@ -48,7 +48,7 @@ def partial_distance(gaussians: Gaussians, values: Floats, codes: Ints) -> Parti
         np.empty(n_rows), np.zeros(n_rows, bool), np.empty(n_rows, int), np.empty(n_rows)
     )
     # Where features depend on each other, a gap may cost no rank, so the marginal is factored.
-    related = gaussians.factor.relations.any(axis=1)[gaussians.entries(codes)]
+    related = np.asarray(gaussians.factor.relations.any(axis=1))[gaussians.entries(codes)]
     chosen = np.flatnonzero(related)
     for rows, marginal, case, filled in marginals(gaussians, values[:, chosen], codes[chosen]):
         at = chosen[rows]
@@ -60,12 +60,12 @@ def partial_distance(gaussians: Gaussians, values: Floats, codes: Ints) -> Parti
 
     missing = ~np.isfinite(values)
     n_missing = np.where(related, -1, missing.sum(axis=0))
-    for gaps in np.flatnonzero(np.bincount(n_missing + 1)[1:]):
+    for gaps in np.flatnonzero(np.bincount(n_missing + 1)[1:]).tolist():
         chosen = np.flatnonzero(n_missing == gaps)
         width = gaps + 1 if gaussians.shared else len(values)
         for rows in spans(len(chosen), _WORKING_FLOATS // (4 * width * len(values))):
             at = chosen[rows]
-            found = _project_out(gaussians, values.take(at, axis=1).T, codes[at], int(gaps))
+            found = _project_out(gaussians, values.take(at, axis=1).T, codes[at], gaps)
             for target, part in zip(result, found, strict=True):
                 target[at] = part
     return result

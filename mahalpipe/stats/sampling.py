@@ -21,7 +21,7 @@ def uniform(start: int, rows: Ints) -> Floats:
         state ^= state >> np.uint64(shift)
         state *= np.uint64(multiplier)
     state >>= np.uint64(11)
-    return state.view(np.int64) * 2.0**-53
+    return np.multiply(state.view(np.int64), 2.0**-53, dtype=np.float64)
 
 
 def repeated(weights: Floats, limit: int) -> Ints:

@@ -42,5 +42,5 @@ def _fourth_powers(mean: Floats, precision: Floats, rows: Selection) -> _Sums:
         if len(mean) > 1:
             own[run] = np.einsum("fn,nf->n", squares, precision[codes])
     weights = 1.0 if rows.weights is None else rows.weights
-    sums = np.bincount(rows.codes, weights * own**2, len(mean)) if len(mean) > 1 else []
+    sums = np.bincount(rows.codes, weights * own**2, len(mean)) if len(mean) > 1 else np.zeros(0)
     return _Sums(np.append(sums, (weights * pooled**2).sum()))

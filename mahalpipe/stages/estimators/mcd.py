@@ -85,6 +85,7 @@ def _require_rank(training: Training, core: Gaussians, ordinary: Gaussians) -> N
 def _exact_fit(training: Training, features: Mask, fault: str) -> DataError:
     return DataError(
         f"`mcd` cannot fit {training.plan.dataset.label}: at least half the rows {fault} "
-        f"{training.names(features)}, so every other row would be infinitely far away. Remove those "
-        "features, leave the repeated rows out with `train.where`, or use `estimator: sample`."
+        f"{training.names(features)}, so every other row would be infinitely far away. Remove "
+        "those features, leave the repeated rows out with `train.where`, or use "
+        "`estimator: sample`."
     )

@@ -1,0 +1,62 @@
+"""Group and class columns as distinct values in text, and a code per row."""
+
+import numpy as np
+import pyarrow as pa
+
+from mahalpipe.model.fitted import Key
+from mahalpipe.sources.arrow import numbers, to_arrow
+from mahalpipe.sources.null_codes import without_codes
+from mahalpipe.stats.arrays import Ints
+
+Encoded = tuple[list[str | None], Ints]
+
+
+def encode(array: pa.Array, null_codes: list[str]) -> Encoded:
+    """Null, NaN and the codes for missing are all the one value None."""
+    if array.null_count == len(array):
+        return [None], np.zeros(len(array), np.intp)
+    coded = _dictionary_coded(array)
+    texts, indices = _texts(without_codes(coded.dictionary, null_codes)), coded.indices
+    if indices.null_count:
+        indices, texts = indices.cast(pa.int64()), [*texts, None]
+    codes = numbers(indices, null=len(texts) - 1).astype(np.intp, copy=False)
+    if texts.count(None) > 1 or pa.types.is_floating(array.type):
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        return list(places), np.array([places[text] for text in texts])[codes]
+    return texts, codes
+
+
+def combine(columns: list[Encoded]) -> tuple[list[Key], Ints]:
+    (texts, codes), *others = columns
+    keys: list[Key] = [(text,) for text in texts]
+    for texts, inner in others:
+        if len(keys) == 1 or len(texts) == 1:
+            keys, codes = [(*key, text) for key in keys for text in texts], codes + inner
+        else:
+            pairs = to_arrow(codes * len(texts) + inner).dictionary_encode()
+            found = (divmod(pair, len(texts)) for pair in pairs.dictionary.to_pylist())
+            keys = [(*keys[outer], texts[place]) for outer, place in found]
+            codes = numbers(pairs.indices).astype(np.intp)
+    return keys, codes
+
+
+def _texts(values: pa.Array) -> list[str | None]:
+    if pa.types.is_floating(values.type):
+        # pandas stores whole numbers as floats once one is missing; they must still match.
+        floats = (numbers(values).astype(np.float64) + 0.0).tolist()
+        return [None if v != v else f"{v:.0f}" if v.is_integer() else str(v) for v in floats]
+    try:
+        return values.cast(pa.string()).to_pylist()
+    except pa.ArrowException:  # binary ids and the like
+        return [None if value is None else str(value) for value in values.to_pylist()]
+
+
+def _dictionary_coded(array: pa.Array) -> pa.DictionaryArray:
+    if pa.types.is_dictionary(array.type):
+        return array
+    if pa.types.is_signed_integer(array.type) and not array.null_count:
+        # Class and group numbers are their own codes, which spares hashing them.
+        values = numbers(array)
+        if values.min() >= 0 and (top := int(values.max())) < min(len(values), 1024):
+            return pa.DictionaryArray.from_arrays(array, to_arrow(np.arange(top + 1)), safe=False)
+    return array.dictionary_encode()
