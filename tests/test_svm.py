@@ -71,6 +71,25 @@ def test_passes_reach_the_optimum_of_all_the_rows(kind, c):
     assert model.summary["svm"]["passes"] > 0
 
 
+def test_a_sample_that_is_tiny_beside_the_whole_is_a_good_enough_start():
+    rows, labels = problem("noisy", 400_000)
+    examples = svm.Examples(
+        np.vstack([rows.T - 10, np.ones(len(rows))]), labels * 1, np.ones(len(rows))
+    )
+    sample = svm.Examples(examples.rows[:, :100], examples.codes[:100], np.full(100, 4000.0))
+    lots = np.random.default_rng(0).random(len(rows))
+    found = svm.solve_in_passes(
+        sample,
+        sample.cost,
+        2,
+        lambda each: [p.solve() for p in each],
+        lambda probes: svm.read_probes(probes, examples, lots),
+    )
+    whole = examples.problem(1)
+    assert found.converged.all() and found.passes <= 5
+    assert found.objective[0] <= 1.0001 * whole.objective(whole.solve()[0])
+
+
 def test_stated_priors_act_as_class_weights():
     rows, labels = problem("imbalanced", 600)
     peer = SVC(kernel="linear", class_weight="balanced", tol=1e-6).fit(rows, labels)

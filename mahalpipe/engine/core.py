@@ -30,6 +30,7 @@ def _machine_bytes() -> int:
 class Engine:
     def __init__(self, settings: EngineSettings, progress: Progress | None = None) -> None:
         self.settings, self.progress = settings, progress or Progress()
+        self.reserved_bytes = 0  # for work between passes, which the allocator may hold on to
         self._client: Any = None
         self._processes: Any = None
         self._exit = ExitStack()
@@ -69,11 +70,12 @@ class Engine:
 
     def allot(self, n_units: int, unit_bytes: int, shared_bytes: int = 0) -> tuple[int, int]:
         """How many units may run at once (per worker on a cluster), and the memory that takes."""
-        fixed = PROCESS_BYTES + shared_bytes
-        each = unit_bytes + (fixed if self.settings.scheduler == "processes" else 0)
+        process = PROCESS_BYTES + shared_bytes
+        fixed = process + self.reserved_bytes
+        each = unit_bytes + (process if self.settings.scheduler == "processes" else 0)
         fitting = (self.limit_bytes - fixed) // max(each, 1)
         if fitting < 1:
-            raise self.over_budget("One unit of this job needs", fixed + each)
+            raise self.over_budget("With one unit at a time, this job needs", fixed + each)
         at_once = min(fitting, max(n_units, 1), self.settings.workers or fitting)
         if n_units > 1 and self._client is None and self.settings.workers is None:
             from dask.system import CPU_COUNT
@@ -152,10 +154,11 @@ class Engine:
         return self._processes.run(graph, finished)
 
     def map_here(self, function: Callable[[U], S], items: Sequence[U]) -> list[S]:
-        """For work on data that is already in this process: a thread per core."""
+        """For work on data that is already in this process, two at a time: `reserved_bytes`
+        must cover it."""
         if not items:
             return []
-        settings = self.settings.model_copy(update={"scheduler": "threads"})
+        settings = EngineSettings(scheduler="threads", workers=min(self.settings.workers or 2, 2))
         return Engine(settings).map_reduce(None, items, lambda item: [function(item)], list.__add__)
 
     def _stop_processes(self) -> None:

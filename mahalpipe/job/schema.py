@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 MAX_FEATURES = 5_000
+DEFAULT_LANDMARKS = 256
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -196,7 +197,9 @@ class Svm(Section):
     c: Positive = _key("The cost of the hinge loss", 1.0)
     standardize: bool = _key("Scale the inputs to unit variance, after any PCA", True)
     gamma: Positive | None = _key("RBF width. Default: 1 over the inputs' total variance")
-    landmarks: Annotated[Count, Field(le=4096)] | None = _key("RBF landmarks. Default: 256")
+    landmarks: Annotated[Count, Field(le=4096)] | None = _key(
+        f"RBF landmarks. Default: {DEFAULT_LANDMARKS}"
+    )
 
 
 def _priors(value: Any) -> Any:

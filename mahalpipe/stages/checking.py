@@ -36,6 +36,7 @@ def check_job(job: Job) -> dict[str, Any]:
             pairs = zip(dataset.units, run.scores.wanted, strict=True)
             to_score = file_names([unit for unit, entry in pairs if entry.key in due])
 
+        engine.reserved_bytes = training.solver_bytes if training else 0
         features = training.features if training else run.model.features
         stack = stack_bytes(len(model.keys) if model else 1, len(features))
         carried = carried_names(dataset.catalog, run.planned.job)

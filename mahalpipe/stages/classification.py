@@ -7,21 +7,18 @@ from typing import Any
 import numpy as np
 
 from mahalpipe.errors import DataError, JobError, listed, nearest
-from mahalpipe.job.schema import Classify, Svm
+from mahalpipe.job.schema import DEFAULT_LANDMARKS, Classify, Svm
 from mahalpipe.model.classifiers import GaussianClassifier, SvmClassifier
 from mahalpipe.model.fitted import key_name
 from mahalpipe.stages.assembly import class_gaussians, key_names, pooled_gaussians
 from mahalpipe.stages.estimators import Estimate
 from mahalpipe.stages.selection import Selection
-from mahalpipe.stages.training import Training
+from mahalpipe.stages.training import RBF_SAMPLE_ROWS, Training
 from mahalpipe.stats import nystrom, svm
 from mahalpipe.stats.arrays import Columns, Floats, Ints, centred, diagonals, ratio, scratch, spans
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.hinge import HingeProblem
 from mahalpipe.stats.pca import Pca
-
-DEFAULT_LANDMARKS = 256
-RBF_SAMPLE_ROWS = 20_000
 
 
 def require_classes(training: Training, classify: Classify) -> None:

@@ -73,5 +73,5 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
         8 * batch_rows * (len(request.columns) * (reader.where is not None) + 2 * added_columns + 4)
     )
     tiles = 8 * n_features * (3 * min(batch_rows, TILE_ROWS) + 6 * n_features)
-    text = min(3 * BATCH_BYTES, 4 * group_bytes) if request.unsized else 0
+    text = min(7 * BATCH_BYTES, 4 * group_bytes) if request.unsized else 0
     return decoding + batch + tiles + text

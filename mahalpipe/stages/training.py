@@ -13,6 +13,7 @@ from mahalpipe.engine import Engine
 from mahalpipe.engine.core import PROCESS_BYTES
 from mahalpipe.errors import DataError, listed
 from mahalpipe.job import Settings
+from mahalpipe.job.schema import DEFAULT_LANDMARKS
 from mahalpipe.model.fitted import Feature, Key, key_name
 from mahalpipe.sources.arrow import is_number, is_text, text_array, value_type
 from mahalpipe.sources.batches import Batch, Reader
@@ -28,6 +29,7 @@ from mahalpipe.stats.moments import Moments
 from mahalpipe.version import NUMERICS
 
 S = TypeVar("S")
+RBF_SAMPLE_ROWS = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,23 @@ class TrainingPlan:
     def unit_bytes(self) -> int:
         return passes.unit_bytes(self.dataset, self.reader)
 
+    @property
+    def solver_bytes(self) -> int:
+        """For a search or a solver that works on a sample in memory."""
+        svm, n_features = self.job.classify.svm if self.job.classify else None, len(self.features)
+        if svm and svm.kernel == "rbf":
+            return (
+                12
+                * 8
+                * min(self.dataset.n_rows, RBF_SAMPLE_ROWS)
+                * (svm.landmarks or DEFAULT_LANDMARKS)
+            )
+        if svm or self.job.model.estimator == "mcd":
+            return min(
+                110_000_000 + 3200 * n_features**2, 150 * self.dataset.n_rows * (n_features + 4)
+            )
+        return 0
+
     @cached_property
     def moments_key(self) -> str:
         """Of the settings that a unit's moments depend on."""
@@ -108,6 +127,7 @@ class Training:
     @classmethod
     def survey(cls, plan: TrainingPlan, engine: Engine, cache: Cache | None) -> "Training":
         """Run pass 1."""
+        engine.reserved_bytes = plan.solver_bytes
         census, units = None, plan.dataset.units
         if units:
             summarise = plan.unit_census(engine, cache)

@@ -25,6 +25,7 @@ class HingeProblem:
         loss = self.cost @ np.maximum(1 - plane @ self.rows, 0)
         return float(plane[:-1] @ plane[:-1] / 2 + loss - self.pull @ plane)
 
+    @np.errstate(all="ignore")
     def solve(self) -> tuple[Floats, bool]:
         """The best plane, and whether the duality gap closed.
 
@@ -56,6 +57,8 @@ class HingeProblem:
             target = left**3 * gap / primal.size
             change = target - primal * dual - d_primal * d_dual
             d_plane, d_primal, d_dual, length = newton.step(change)
+            if not np.isfinite(d_plane).all():  # `pull` can leave the intercept without a bound
+                break
             length *= 0.99
             plane = plane + length * d_plane
             primal += length * d_primal

@@ -50,8 +50,12 @@ class Probe:
         """Bands that hold about `budget` rows, judged from a sample whose rows each stand for
         `stands_for` rows of the whole."""
         shortfall = 1 - sample.signs(positive) * (plane @ sample.rows)
+        # A plane fitted to the sample passes through some of its rows, which are not typical.
+        gaps = np.abs(shortfall) + _TINY
+        typical = min(2 * len(plane), len(gaps) - 1)
+        gaps = np.maximum(gaps, np.partition(gaps, typical)[typical])
         sides = (shortfall > 0, shortfall <= 0)
-        inner, outer = (_band(np.abs(shortfall[s]), stands_for[s], budget / 2) for s in sides)
+        inner, outer = (_band(gaps[side], stands_for[side], budget / 2) for side in sides)
         return cls(positive, plane, inner, outer)
 
 
@@ -161,9 +165,10 @@ def solve_in_passes(
 
 def _band(gaps: Floats, stands_for: Floats, budget: float) -> float:
     """The half-width at which about `budget` rows are held, each with chance width / gap."""
-    if stands_for.sum() <= budget:
-        return 1e3
-    width = budget / (stands_for / (gaps + _TINY)).sum()
-    for _ in range(12):  # rises toward the answer from below
-        width *= budget / (stands_for @ np.minimum(width / (gaps + _TINY), 1.0))
-    return float(width)
+    low, high = 1e-30, 1e3
+    for _ in range(12):
+        width = (low * high) ** 0.5
+        low, high = (
+            (width, high) if stands_for @ np.minimum(width / gaps, 1.0) < budget else (low, width)
+        )
+    return low
