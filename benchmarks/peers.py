@@ -76,8 +76,10 @@ def fit(source, key=None):
     sums = {}
     for frame in source.frames([key] if key else []):
         frame = frame.drop_nulls() if source.options.get("nulls") else frame
-        for name, part in (frame.partition_by(key, as_dict=True) if key else {(0,): frame}).items():
-            rows = source.matrix(part)
+        for name, part in (
+            frame.partition_by(key, as_dict=True, include_key=False) if key else {(0,): frame}
+        ).items():
+            rows = part.to_numpy() if key else source.matrix(part)
             if name[0] not in sums:
                 sums[name[0]] = Sums(rows)
             sums[name[0]].add(rows)

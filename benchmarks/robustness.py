@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import chi2
 
 import mahalpipe
+
 from timing import header, row
 
 ROWS, TRIALS, SHIFTS = 20_000, 3, (1.5, 2, 3, 5, 10, 30)

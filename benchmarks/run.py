@@ -160,6 +160,8 @@ def main():
                     floors.append(timed([*PEERS, "floor", made(case.shape), OUTPUT]).seconds)
                 ours.append(time_ours())
                 theirs.append(time_peer())
+                if not case.target and sum(each.seconds for each in ours + theirs) > 12:
+                    break
         check_agreement(case)
         seconds, peer_seconds = (median(t.seconds for t in each) for each in (ours, theirs))
         peak, peer_peak = (max(t.megabytes for t in each) for each in (ours, theirs))
@@ -173,7 +175,7 @@ def main():
             f"{shape.rows / 1e6:.3g}M x {shape.features:,}",
             f"{seconds:.2f} s",
             f"{peer_seconds:.2f} s",
-            f"{peer_seconds / seconds:.1f}x",
+            f"{peer_seconds / seconds:.2f}x",
             f"{peak:,.0f} MB",
             f"{peer_peak:,.0f} MB",
             over_floor,

@@ -61,7 +61,7 @@ class Tallier:
             Tally(
                 Counts.of(scores.notes),
                 Counts.of(log_bins(np.clip(distance, 2.0**-10, 2.0**40), DISTANCE_BITS)),
-                Counts.of(codes),
+                Counts.of(codes) if len(model.keys) > 1 else Counts.repeated(0, len(codes)),
                 Counts.of(scores.codes[outliers]),
                 confusion,
                 self._sample(batch, verdict),

@@ -56,7 +56,7 @@ def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
         elif pa.types.is_floating(kind):
             if place < n_carried and _repeats(column):
                 dictionary.append(name)
-        else:
+        elif not pa.types.is_boolean(kind):
             statistics.append(name)
             if pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind):
                 encodings[name] = "DELTA_BINARY_PACKED"

@@ -17,13 +17,17 @@ class Counts:
         return cls(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     @classmethod
+    def repeated(cls, value: int, times: int) -> "Counts":
+        return cls(np.array([value]), np.array([times])) if times else cls.empty()
+
+    @classmethod
     def of(cls, values: Ints) -> "Counts":
         """The values must span a range that fits in memory."""
         if not len(values):
             return cls.empty()
         least = int(values.min())
         if least == values.max():  # the usual case for notes and codes, and `bincount`'s slowest
-            return cls(np.array([least]), np.array([len(values)]))
+            return cls.repeated(least, len(values))
         counts = np.bincount(values - least if least else values)
         found = np.flatnonzero(counts)
         return cls(found + least, counts[found])

@@ -150,9 +150,12 @@ class Gaussians:
         return whitener if len(whitener) <= _PANEL else np.asarray(np.linalg.qr(whitener, mode="r"))
 
     def _squared_lengths(self, tile: Floats) -> Floats:
-        whitened = scratch("whitened", len(tile), tile.shape[1] + 8)[:, :-8]
-        for panel in spans(len(tile), max(_PANEL, len(tile) // 8)):
-            np.matmul(
-                self._triangle[panel, panel.start :], tile[panel.start :], out=whitened[panel]
-            )
-        return squared_lengths(whitened)
+        n_features, squared = len(tile), np.empty(tile.shape[1])
+        panels = list(spans(n_features, max(_PANEL, n_features // 6)))
+        for rows in spans(len(squared), max((1 << 18) // n_features, 1024)):
+            whitened = scratch("whitened", n_features, rows.stop - rows.start + 8)[:, :-8]
+            for panel in panels:
+                triangle = self._triangle[panel, panel.start :]
+                np.matmul(triangle, tile[panel.start :, rows], out=whitened[panel])
+            squared[rows] = squared_lengths(whitened)
+        return squared
