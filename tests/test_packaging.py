@@ -23,7 +23,10 @@ def test_the_wheel_holds_one_top_level_name_and_runs_a_job_outside_the_checkout(
     ]
     assert (installed / "mahalpipe/py.typed").exists()
 
-    code = "import json, sys, mahalpipe as m; print(json.dumps([m.__file__, m.run(sys.argv[1], overrides=['output=o'])]))"
+    code = (
+        "import json, sys, mahalpipe as m;"
+        "print(json.dumps([m.__file__, m.run(sys.argv[1], overrides=['output=o'])]))"
+    )
     command = [sys.executable, "-c", code, ROOT / "configs/diamonds.yaml"]
     printed = subprocess.check_output(
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(installed)}

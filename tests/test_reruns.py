@@ -91,6 +91,14 @@ def test_a_setting_invalidates_exactly_what_it_affects(site, keys, expected):
     assert work(site.run(**keys)) == expected
 
 
+def test_a_classifier_refits_from_the_new_day_alone(site):
+    for day in range(3):
+        site.write(table(gaussian(99, seed=day), label=[0, 1, 2] * 33), f"day={day}/a.parquet")
+        summary = site.run(classify={"label": "label"})
+    assert work(summary) == (1, 3)
+    assert summary["evaluation"]["rows"] == 297
+
+
 def test_new_numerics_invalidate_everything(site, monkeypatch):
     add_day(site, 1)
     site.run()

@@ -7,6 +7,8 @@ import os
 def main() -> None:
     # Set before NumPy loads: the engine runs one BLAS thread per worker, so more would only idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Otherwise pydantic reads the metadata of every installed package, looking for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Imports make many objects and no garbage. Sweeping them, at the start and again at exit,
     # would be a tenth of a small job.
     gc.set_threshold(200_000)

@@ -108,9 +108,6 @@ class Reader:
         return replace(self, request=replace(self.request, **changes))
 
     def without_carried(self) -> "Reader":
-        """Gives the same batches, so that a row's score is the same to the bit."""
-        if self.request.unsized:  # their size decides where batches end
-            return self
         return self.with_request(columns=tuple(n for n in self.request.columns if n in self.used))
 
     def batches(self, unit: Unit) -> Iterator["Batch"]:

@@ -48,7 +48,7 @@ def fit_model(
         if facts["evaluation"] is None:
             training.warnings.append("No row fell in the holdout. Raise `classify.holdout`.")
     model = replace(model, training=facts, warnings=(*plan.dataset.warnings, *training.warnings))
-    read_all = training.sweeps or (job.classify and job.classify.holdout)
+    read_all = training.sweeps or "evaluation" in facts
     return model, facts["files"] if read_all else len(training.census.files_read)
 
 

@@ -91,13 +91,14 @@ class Run:
                 [unit.key for unit in units if empirical or not stated],
                 empirical and reference_size(self.job),
                 self.job.training.model_dump(include={"where", "window"}),
-                self._evaluates_training(),
             )
 
     def _evaluates_training(self) -> bool:
         """Whether the fit should measure its own accuracy, in case scoring finds no labels."""
         training, dataset = self.planned.training, self.planned.input
         if not (training and self.job.classify):
+            return False
+        if dataset is not None and self.job.train is None:  # scoring covers the same rows
             return False
         unlabelled = dataset is not None and self.job.classify.label not in dataset.catalog
         return unlabelled or training.dataset.n_rows <= _ALWAYS_EVALUATE_ROWS

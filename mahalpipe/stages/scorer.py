@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 class Rule(NamedTuple):
     kind: str  # alpha, distance, fdr or top
-    limit: float  # for the last two, the cutoff on p or on -log p that a pass has found
-    last_position: int = 0  # for top: where in the input ties stop counting
+    limit: float  # for fdr, once a pass has found it, the cutoff on p
+    chosen: Ints | None = None  # for top, once a pass has found them, the rows' positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +148,7 @@ class Scorer:
         reader = self.reader.without_carried()
         found = run_pass(engine, "Finding the cutoff", dataset, reader, step, shared)
         if isinstance(found, Top):
-            return replace(scorer, rule=Rule(kind, *found.cutoff()))
+            return replace(scorer, rule=Rule(kind, limit, found.positions))
         return replace(scorer, rule=Rule(kind, found.cutoff() if found else 0.0))
 
     def measure(self, batch: Batch) -> tuple[Scores, Mask | None, Ints | None]:
@@ -171,11 +171,11 @@ class Scorer:
     def judge(self, batch: Batch) -> Verdict:
         scores, fitted, labels = self.measure(batch)
         distance, p_values = np.sqrt(scores.squared), self.law.p_values(scores, fitted)
-        kind, limit, last_position = self.rule
-        if kind == "top":
-            surprise = self.law.surprise(scores, fitted)
-            tied = (surprise == limit) & (self.positions(batch) <= last_position)
-            is_outlier = (surprise > limit) | tied
+        kind, limit, chosen = self.rule
+        if chosen is not None:
+            positions, is_outlier = self.positions(batch), np.zeros(len(batch), bool)
+            first, last = chosen.searchsorted([positions[0], positions[-1] + 1])
+            is_outlier[positions.searchsorted(chosen[first:last])] = True
         elif kind == "distance":
             is_outlier = distance > limit
         else:

@@ -34,13 +34,6 @@ class Top:
         scores = np.concatenate([self.scores, later.scores])
         return Top.from_scores(self.k, scores, np.concatenate([self.positions, later.positions]))
 
-    def cutoff(self) -> tuple[float, int]:
-        """The least score in the top, and the last position at which that score counts."""
-        if not len(self.scores):
-            return np.inf, -1
-        least = self.scores.min()
-        return float(least), int(self.positions[self.scores == least].max())
-
 
 _FDR_BITS = 12  # bins 0.02% wide
 
