@@ -51,7 +51,7 @@ def test_a_fault_gives_exit_2_and_one_message_and_touches_nothing(site, fault):
         prepare(site)
     job = site.job_file(**keys)
     before = snapshot(site.root), sorted(site.root.rglob("*"))
-    result = invoke("run", job)
+    result = invoke("run", job, "--quiet")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
     assert (snapshot(site.root), sorted(site.root.rglob("*"))) == before
@@ -69,7 +69,7 @@ def test_the_command_prints_json_on_stdout_and_messages_on_stderr(tmp_path):
     result = cli("run", ROOT / "configs/diamonds.yaml", "--set", "output=o", "--json", cwd=tmp_path)
     assert result.returncode == 0
     assert json.loads(result.stdout) == json.loads((tmp_path / "o/summary.json").read_text())
-    assert result.stderr.startswith("Warning: 4.96% of the rows")
+    assert "Warning: 4.96% of the rows" in result.stderr
 
 
 def test_a_terminal_gets_progress_bars(site):

@@ -127,7 +127,7 @@ def test_a_write_that_the_system_refuses_leaves_the_last_result_whole(site):
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    result = cli("run", site.job_file(outliers={"alpha": 0.2}), preexec_fn=small_files)
+    result = cli("run", site.job_file(outliers={"alpha": 0.2}), "--quiet", preexec_fn=small_files)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert snapshot(site.output / "scores") == before
     assert not list(site.output.glob("_state/staging/*"))

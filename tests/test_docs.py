@@ -71,7 +71,8 @@ def test_the_example_jobs_run(clone, monkeypatch, text):
 
 def test_the_readme_shows_the_real_output(clone):
     def steady(text):
-        return re.sub(r"[0-9a-f]{16}|in [\d.]+ s", "", text)
+        """Without what depends on the machine: the id, the time, and notes on slow passes."""
+        return re.sub(r"[0-9a-f]{16}|in [\d.]+ s|(Fitting|Scoring): .*\n", "", text)
 
     result = cli("run", "configs/diamonds.yaml")
     assert steady(result.stdout + result.stderr) == steady(blocks(PAGES[0], "text")[0][1])

@@ -126,6 +126,10 @@ def _key(meaning: str, default: Any = None, **options: Any) -> Any:
     return Field(default, description=meaning, **options)
 
 
+def _section(meaning: str, kind: type[Section]) -> Any:
+    return Field(default_factory=lambda: kind.model_construct(), description=meaning)
+
+
 def _storage_options() -> Any:
     meaning = "Options for s3fs. ${NAME} reads the environment"
     return _key(meaning, repr=False, exclude=True)
@@ -274,19 +278,19 @@ class Settings(Section):
     """The keys of a job, none of them required: enough to fit or score a table in memory."""
 
     name: Text = _key("Default: the job file's stem", "job")
-    input: Annotated[Source, _SOURCE] = _key("The rows to score", Source.model_construct())
+    input: Annotated[Source, _SOURCE] = _section("The rows to score", Source)
     train: Annotated[Source | None, _SOURCE] = _key("The rows to fit on. Default: the input")
     features: Annotated[list[Feature], _one_or_many(Feature), Field(max_length=MAX_FEATURES)] = (
         _key("Column names, patterns, and {name: SQL expression}", [])
     )
     group_by: Names = _key("One model per value of these columns or partition keys", [])
-    model: ModelSettings = _key("How the model is made", ModelSettings.model_construct())
-    outliers: Outliers = _key("Which rows are flagged", Outliers.model_construct())
+    model: ModelSettings = _section("How the model is made", ModelSettings)
+    outliers: Outliers = _section("Which rows are flagged", Outliers)
     classify: Classify | None = _key("Give each row a class")
-    output: Annotated[Output, _shorthand("path", str, long=Output)] = _key(
-        "Where and what to write", Output.model_construct()
+    output: Annotated[Output, _shorthand("path", str, long=Output)] = _section(
+        "Where and what to write", Output
     )
-    engine: EngineSettings = _key("Where the work runs", EngineSettings.model_construct())
+    engine: EngineSettings = _section("Where the work runs", EngineSettings)
     alerts: Alerts | None = _key("When to exit with status 3")
     schedule: Schedule | None = _key("For `mahalpipe serve`")
 
