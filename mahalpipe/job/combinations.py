@@ -17,10 +17,6 @@ def _matrices(job: Settings) -> int:
     return (job.model.covariance is not None) + (job.model.precision is not None)
 
 
-def _needs_classes(job: Settings) -> bool:
-    return bool({"class_distances", "class_probabilities"} & set(job.output.extra))
-
-
 # The key to point at, the test, and the reason with the way out.
 REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
     (
@@ -117,7 +113,7 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
     ),
     (
         "output.extra",
-        lambda job: _needs_classes(job) and not (job.classify or job.model.path),
+        lambda job: job.output.has_class_extras and not (job.classify or job.model.path),
         "`class_distances` and `class_probabilities` need `classify`.",
     ),
     (

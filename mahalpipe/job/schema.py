@@ -244,6 +244,11 @@ class Output(Section):
     report: bool = _key("Write report.html", True)
     storage_options: dict[str, Any] | None = _storage_options()
 
+    @property
+    def has_class_extras(self) -> bool:
+        """Whether `extra` asks for a column with a value per class."""
+        return bool({"class_distances", "class_probabilities"} & set(self.extra))
+
 
 class EngineSettings(Section):
     scheduler: Annotated[str, AfterValidator(_scheduler)] | None = _key(

@@ -12,6 +12,7 @@ from mahalpipe.report.outlier_figures import view_span
 from mahalpipe.report.plane import Plane
 from mahalpipe.report.tally import Tally
 from mahalpipe.stats.arrays import ratio
+from mahalpipe.stats.selection import leading
 
 MAX_CLASSES = 100
 _LEGEND_CLASSES = 12
@@ -62,7 +63,7 @@ def confusion(evaluation: dict[str, Any]) -> Heatmap:
     """Of the largest classes, if there are many. Shading is by share of the true class."""
     counts = np.array(evaluation["confusion_matrix"])
     shares = ratio(counts, counts.sum(axis=1, keepdims=True))
-    shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:MAX_CLASSES])
+    shown = leading(counts.sum(axis=1), MAX_CLASSES)
     cells = [
         Cell(
             row,

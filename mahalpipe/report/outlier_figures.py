@@ -25,6 +25,7 @@ from mahalpipe.sources.partitions import natural_order
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.stats.counts import bin_edges
 from mahalpipe.stats.factor import correlation
+from mahalpipe.stats.selection import leading
 from mahalpipe.stats.tails import chi2_tail
 
 Summary = dict[str, Any]
@@ -203,7 +204,7 @@ def correlations(model: FittedModel) -> Heatmap | None:
     weights = np.ones(1) if gaussians.shared else gaussians.count
     matrix = correlation(np.tensordot(weights, gaussians.covariance, 1))
     strength = np.abs(matrix - np.diag(diagonals(matrix))).max(axis=1)
-    shown = np.sort(np.argsort(-strength, kind="stable")[:MAX_CORRELATED])
+    shown = leading(strength, MAX_CORRELATED)
     cells = [
         Cell(row, column, BLUE if value > 0 else "#e08214", abs(value), f"{value:z.2f}")
         for (row, column), value in np.ndenumerate(matrix[np.ix_(shown, shown)])

@@ -12,6 +12,7 @@ from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report import charts, class_figures, outlier_figures, text
 from mahalpipe.report.plane import Plane
 from mahalpipe.report.tally import Tally
+from mahalpipe.stats.selection import leading
 from mahalpipe.version import VERSION
 
 _SETTINGS_CHARACTERS = 100_000
@@ -23,7 +24,7 @@ def render(
     summary: dict[str, Any],
     tally: Tally,
     partitions: list[dict[str, Any]],
-) -> str:
+) -> bytes:
     """`partitions` covers the whole output; `tally`, the rows scored by this model."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -53,7 +54,7 @@ def render(
         has_secrets=bool(job.training.storage_options or job.output_storage_options),
         version=VERSION,
     )
-    return page.encode(errors="replace").decode()
+    return page.encode(errors="replace")
 
 
 def _figures(
@@ -77,7 +78,7 @@ def _figures(
     if model.label:
         evaluation = summary["evaluation"] or {"classes": {}}
         predicted = tally.scored.dense(len(model.keys))
-        largest = np.argsort(-model.gaussians.count, kind="stable")[: class_figures.MAX_CLASSES]
+        largest = leading(model.gaussians.count, class_figures.MAX_CLASSES)
         figures["classes"] = {
             "true": class_figures.class_scatter(model, plane, tally, predicted=False),
             "predicted": class_figures.class_scatter(model, plane, tally, predicted=True),
@@ -91,7 +92,7 @@ def _figures(
                     "predicted": predicted[code],
                     **evaluation["classes"].get(model.key_name(code), {}),
                 }
-                for code in np.sort(largest)
+                for code in largest
             ],
         }
     return figures

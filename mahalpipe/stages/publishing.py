@@ -127,7 +127,7 @@ class Publisher:
             return {
                 "report.html": render(
                     self.run.job, self.run.model, summary, outcome.tally, partitions
-                ).encode()
+                )
             }
         except Exception as error:  # whatever went wrong, the scores are worth more
             summary["warnings"].append(

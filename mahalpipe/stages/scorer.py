@@ -113,7 +113,7 @@ class Scorer:
         reader = Reader.for_catalog(
             catalog, model.features, codes, dataset.where, keys, others, carried
         )
-        if {"class_distances", "class_probabilities"} & set(job.output.extra):
+        if job.output.has_class_extras:
             fitting = max((1 << 21) // len(model.keys), 2048)
             reader = reader.with_request(batch_rows=min(reader.request.batch_rows, fitting))
         [(kind, limit)] = job.outliers.rules.items()
