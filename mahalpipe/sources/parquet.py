@@ -59,6 +59,8 @@ def read_row_groups(
             fetch_ahead, buffer_size = largest[1] < _PREFETCH_BYTES, 1 << 21
         else:
             handle = stack.enter_context(pa.OSFile(stored.path))
+            if _by_column(largest[0], request) and not request.unsized:
+                buffer_size = 0  # each column in one read
         parquet = open_parquet(
             handle,
             read_dictionary=request.keys or None,

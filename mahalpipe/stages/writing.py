@@ -69,6 +69,7 @@ def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
         "write_statistics": statistics,
         "column_encoding": encodings,
         "compression": compression or "none",
+        "max_rows_per_page": BATCH_ROWS,
     }
 
 

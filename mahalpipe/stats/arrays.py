@@ -48,7 +48,15 @@ def spans(length: int, step: int = TILE_ROWS) -> Iterator[slice]:
 def tiles(columns: Columns, n_groups: int = 1) -> Iterator[slice]:
     """Runs of rows to work on at a time: shorter for many features, longer for many groups."""
     step = min(TILE_ROWS, max(TILE_FLOATS // len(columns), 2048))
-    return spans(len(columns[0]), max(step, 256 * n_groups))
+    # Features that lay a power of two apart in a tile would share cache sets.
+    return spans(len(columns[0]), max(step, 256 * n_groups) + 8)
+
+
+def panels(n_features: int) -> list[slice]:
+    """Runs of a triangular matrix's rows, to be multiplied without the zeros before them. The
+    widths of the usual BLAS kernels divide 24, and a ragged edge costs them a tenth."""
+    height = 8 if n_features <= 32 else 24 * round(n_features**0.5 / 8)
+    return list(spans(n_features, height))
 
 
 def select(columns: Columns, rows: slice | Ints | Mask) -> Columns:
@@ -69,8 +77,7 @@ def centred(columns: Columns, origin: Floats, out: Floats | None = None) -> Floa
     unless `out` is given."""
     if out is None and isinstance(columns, np.ndarray) and columns.strides[0] < columns.strides[1]:
         out = scratch("centred", *columns.shape[::-1]).T  # stored by row, and left so
-    # The padding stops features that lie a power of two apart from sharing cache sets.
-    tile = scratch("centred", len(columns), len(columns[0]) + 8)[:, :-8] if out is None else out
+    tile = scratch("centred", len(columns), len(columns[0])) if out is None else out
     if isinstance(columns, np.ndarray):
         return np.subtract(columns, origin.reshape(len(columns), -1), out=tile)
     for column, value, row in zip(columns, origin, tile, strict=True):
@@ -84,6 +91,15 @@ def complete_rows(columns: Columns) -> Mask:
     for column in columns[1:]:
         complete &= np.isfinite(column)
     return complete
+
+
+def inner_products(left: Floats, right: Floats) -> Floats:
+    """Of each row of `left` with each row of `right`, which may be a single vector.
+
+    `@` holds the GIL whenever its result is small, however long the rows are. `dot` never does,
+    but it copies a matrix that is not contiguous.
+    """
+    return np.dot(left, right.T)
 
 
 def squared_lengths(vectors: Floats) -> Floats:

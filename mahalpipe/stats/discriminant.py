@@ -9,6 +9,7 @@ from mahalpipe.stats.arrays import (
     Columns,
     Floats,
     centred,
+    panels,
     scratch,
     spans,
     squared_lengths,
@@ -39,8 +40,8 @@ class Discriminant:
         offsets = -self._whitened_means[:, :, None]
         parts = [np.broadcast_arrays(self.gaussians.factor.whitener, offsets)[0], offsets]
         triangles = np.asarray(np.linalg.qr(np.concatenate(parts, axis=2), mode="r"))
-        panels = spans(len(self._origin), max(8, len(self._origin) // 6))
-        return [(rows.start, triangles[:, rows, rows.start :].copy()) for rows in panels]
+        runs = panels(len(self._origin))
+        return [(rows.start, triangles[:, rows, rows.start :].copy()) for rows in runs]
 
     @cached_property
     def peaks(self) -> Floats:
@@ -74,7 +75,7 @@ class Discriminant:
         for rows in spans(affine.shape[1], 2048 if len(affine) <= 64 else 512):
             width = rows.stop - rows.start
             for first, panel in self._panels:
-                for classes in spans(len(panel), max(256 // panel.shape[1], 1)):
+                for classes in spans(len(panel), max(240 // panel.shape[1], 1)):
                     whiteners = panel[classes].reshape(-1, panel.shape[2])
                     whitened = scratch("whitened", len(whiteners), width + 8)[:, :width]
                     np.matmul(whiteners, affine[first:, rows], out=whitened)

@@ -11,6 +11,7 @@ from mahalpipe.stats.arrays import (
     Ints,
     Mask,
     centred,
+    panels,
     ratio,
     scratch,
     select,
@@ -20,8 +21,6 @@ from mahalpipe.stats.arrays import (
 )
 from mahalpipe.stats.blocks import Blocks
 from mahalpipe.stats.factor import EIGENVALUE_NOISE, Factor, noise_variance
-
-_PANEL = 32  # rows of a triangular whitener multiplied at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,18 +143,20 @@ class Gaussians:
         return blocks.unpack(squared), None if self.constraints is None else blocks.unpack(broken)
 
     @cached_property
-    def _triangle(self) -> Floats:
-        """A rotation of the first whitener with zeros below the diagonal: half the arithmetic."""
+    def _panels(self) -> list[tuple[slice, Floats]]:
+        """The first whitener. A large one is rotated to have zeros below the diagonal, and cut
+        into runs of rows that each start on it: about half the arithmetic."""
         whitener = self.factor.whitener[0]
-        return whitener if len(whitener) <= _PANEL else np.asarray(np.linalg.qr(whitener, mode="r"))
+        if len(whitener) < 16:
+            return [(slice(0, None), whitener)]
+        triangle = np.asarray(np.linalg.qr(whitener, mode="r"))
+        return [(rows, triangle[rows, rows.start :]) for rows in panels(len(triangle))]
 
     def _squared_lengths(self, tile: Floats) -> Floats:
         n_features, squared = len(tile), np.empty(tile.shape[1])
-        panels = list(spans(n_features, max(_PANEL, n_features // 6)))
-        for rows in spans(len(squared), max((1 << 18) // n_features, 1024)):
-            whitened = scratch("whitened", n_features, rows.stop - rows.start + 8)[:, :-8]
-            for panel in panels:
-                triangle = self._triangle[panel, panel.start :]
-                np.matmul(triangle, tile[panel.start :, rows], out=whitened[panel])
+        for rows in spans(len(squared), max((1 << 18) // n_features, 1024) + 8):
+            whitened = scratch("whitened", n_features, rows.stop - rows.start)
+            for directions, panel in self._panels:
+                np.matmul(panel, tile[directions.start :, rows], out=whitened[directions])
             squared[rows] = squared_lengths(whitened)
         return squared

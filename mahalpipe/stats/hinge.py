@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats
+from mahalpipe.stats.arrays import Floats, inner_products
 
 _MAX_STEPS = 300
 _TOLERANCE = 1e-8
@@ -47,9 +47,9 @@ class HingeProblem:
                 return plane, True
             stiffness = 1 / (primal / dual).sum(axis=0)
             np.multiply(rows, np.sqrt(stiffness), out=scaled)
-            system = scaled @ scaled.T
+            system = inner_products(scaled, scaled)
             system += np.diag(penalty + 1e-14 * np.diag(system))
-            residual = self.pull + rows @ dual[0] - penalty * plane
+            residual = self.pull + inner_products(rows, dual[0]) - penalty * plane
             newton = _Newton(rows, primal, dual, stiffness, system, residual)
 
             _, d_primal, d_dual, length = newton.step(-primal * dual)
@@ -80,7 +80,8 @@ class _Newton:
         """The step that alters primal * dual by `change`, and how much of it stays positive."""
         wanted = change / self.dual
         push = wanted[0] - wanted[1]
-        d_plane = np.linalg.solve(self.system, self.residual + self.rows @ (self.stiffness * push))
+        force = self.residual + inner_products(self.rows, self.stiffness * push)
+        d_plane = np.linalg.solve(self.system, force)
         d_first = self.stiffness * (push - d_plane @ self.rows)
         d_dual = np.array([d_first, -d_first])
         relative = d_dual / self.dual

@@ -10,6 +10,7 @@ from mahalpipe.stats.arrays import (
     Floats,
     Ints,
     centred,
+    inner_products,
     outer,
     ratio,
     select,
@@ -105,8 +106,8 @@ def _tile_moments(columns: Columns, weights: Floats | None) -> Moments:
     if weights is not None:
         tile *= root
     count = float(tile.shape[1] if weights is None else weights.sum())
-    offset = tile @ root / count
-    scatter = tile @ tile.T - count * outer(offset)
+    offset = inner_products(tile, root) / count
+    scatter = inner_products(tile, tile) - count * outer(offset)
     return Moments(np.array([count]), (origin + offset)[None], scatter[None])
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints, Mask
+from mahalpipe.stats.arrays import Floats, Ints, Mask, inner_products
 from mahalpipe.stats.hinge import HingeProblem
 
 MAX_PASSES = 20
@@ -95,7 +95,7 @@ def read_probes(probes: Sequence[Probe], examples: Examples, lots: Floats) -> li
         parts.append((float(active @ shortfall), examples.rows[:, held] * signs[held], cost))
         active[held] -= cost * inside[held]
         np.multiply(active, signs, out=decisions)
-    pulls = table @ examples.rows.T
+    pulls = inner_products(table, examples.rows)
     return [
         Reading(loss, pull, (rows,), (cost,))
         for (loss, rows, cost), pull in zip(parts, pulls, strict=True)

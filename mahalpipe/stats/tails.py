@@ -67,15 +67,15 @@ def _chi2_tail(rank: int, log: bool, squared: Floats) -> Floats:
         for coefficient in coefficients[1:]:
             tail *= half
             tail += coefficient
+        if rank % 2:
+            root = np.sqrt(half)
+            tail += _erfc_series(half)
+            tail *= root
         decay = np.exp(half * -0.5)  # applied twice: exp(-half) would underflow too soon
         tail *= decay
         tail *= decay
         if rank % 2:
-            from scipy.special import erfc
-
-            root = np.sqrt(half)
-            tail *= root
-            tail += erfc(root)
+            tail += np.where(root < 2 * math.pi, 2 / (1 + np.exp(root * (4 * math.pi))), 0.0)
         np.minimum(tail, 1.0, out=tail)
     if not log:
         return tail
@@ -85,6 +85,18 @@ def _chi2_tail(rank: int, log: bool, squared: Floats) -> Floats:
     tail = np.log(tail)
     tail[far] = (shape - 1) * np.log(half) - half - math.lgamma(shape) + np.log(series)
     return tail
+
+
+def _erfc_series(square: Floats) -> Floats:
+    """S(x^2) in erfc(x) = x exp(-x^2) S + 2 / (1 + exp(4 pi x)), less the last term for x > 2 pi.
+
+    The midpoint rule with a step of 1/2, whose error is below rounding (Hunter and Regan, 1972).
+    Importing SciPy for its `erfc` would be a fifth of a small job.
+    """
+    total, term = np.zeros_like(square), np.empty_like(square)
+    for node in np.arange(0.25, 6.5, 0.5) ** 2:
+        total += np.divide(math.exp(-node) / math.pi, np.add(square, node, out=term), out=term)
+    return total
 
 
 def _beta_tail(rank: int, log: bool, odds: Floats, shape: Floats) -> Floats:
