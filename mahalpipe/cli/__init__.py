@@ -7,9 +7,11 @@ import os
 def main() -> None:
     # Set before NumPy loads: the engine runs one BLAS thread per worker, so more would only idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Arrow's AVX-512 code unpacks dictionary indices more slowly than its AVX2 code does.
-    if os.uname().machine == "x86_64":
+    if (os.uname().sysname, os.uname().machine) == ("Linux", "x86_64"):
+        # Arrow's AVX-512 code unpacks dictionary indices more slowly than its AVX2 code does.
         os.environ.setdefault("ARROW_USER_SIMD_LEVEL", "AVX2")
+        # Its usual allocator holds about 100 MB more.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
     # Otherwise pydantic reads the metadata of every installed package, looking for plugins.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Imports make many objects and no garbage. Sweeping them, at the start and again at exit,

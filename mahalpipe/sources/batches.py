@@ -91,7 +91,7 @@ class Reader:
             if name in in_files and name not in plain and _text_everywhere(catalog, name)
         ]
         unsized = [name for name in carried if not pa.types.is_primitive(catalog.type_of(name))]
-        batch_rows = min(max((1 << 22) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
+        batch_rows = min(max((1 << 23) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
         return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *keys]))
 

@@ -19,6 +19,8 @@ from mahalpipe.stats.arrays import (
 )
 from mahalpipe.stats.blocks import Blocks
 
+_ORIGIN_ROWS = 128
+
 
 @dataclass(frozen=True, eq=False)
 class Moments:
@@ -36,11 +38,20 @@ class Moments:
     @classmethod
     def from_columns(cls, columns: Columns, weights: Floats | None = None) -> "Moments":
         """Summarise rows of one group. Weights must be positive."""
-        parts = [
-            _tile_moments(select(columns, rows), None if weights is None else weights[rows])
-            for rows in tiles(columns)
-        ]
-        return reduce(cls.merge, parts) if parts else cls.empty(1, len(columns))
+        n_features, n_rows = len(columns), len(columns[0])
+        if not n_rows:
+            return cls.empty(1, n_features)
+        origin, roots = _origin(columns, weights), None if weights is None else np.sqrt(weights)
+        sums, products = np.zeros(n_features), np.zeros((n_features, n_features))
+        for rows in tiles(columns):
+            tile = centred(select(columns, rows), origin)
+            if roots is not None:
+                tile *= roots[rows]
+            sums += inner_products(tile, np.ones(tile.shape[1]) if roots is None else roots[rows])
+            products += inner_products(tile, tile)
+        count = float(n_rows if weights is None else weights.sum())
+        products -= count * outer(offset := sums / count)
+        return cls(np.array([count]), (origin + offset)[None], products[None])
 
     @classmethod
     def from_groups(
@@ -94,21 +105,16 @@ class Moments:
         return ratio(self.scatter, (self.count - 1)[:, None, None])
 
 
-def _tile_moments(columns: Columns, weights: Floats | None) -> Moments:
-    # The origin is the mean of a few rows. That is near enough for the correction below not to
-    # cancel, and taking differences from the first row keeps a constant column's mean exact.
-    step = 1 if weights is not None else max(len(columns[0]) // 64, 1)
-    few = stacked(select(columns, slice(None, None, step)))
-    shares = np.ones(few.shape[1]) if weights is None else weights
-    origin = few[:, 0] + (few - few[:, :1]) @ shares / shares.sum()
-    tile = centred(columns, origin)
-    root = np.ones(tile.shape[1]) if weights is None else np.sqrt(weights)
+def _origin(columns: Columns, weights: Floats | None) -> Floats:
+    """The mean of a few rows, spread evenly by weight. That is near enough to the mean of all for
+    sums about it not to cancel."""
+    rows: slice | Ints = slice(None, None, max(len(columns[0]) // _ORIGIN_ROWS, 1))
     if weights is not None:
-        tile *= root
-    count = float(tile.shape[1] if weights is None else weights.sum())
-    offset = inner_products(tile, root) / count
-    scatter = inner_products(tile, tile) - count * outer(offset)
-    return Moments(np.array([count]), (origin + offset)[None], scatter[None])
+        ends = np.cumsum(weights)
+        rows = ends.searchsorted((np.arange(_ORIGIN_ROWS) + 0.5) / _ORIGIN_ROWS * ends[-1])
+    few = stacked(select(columns, rows))
+    # Differences from the first row keep a constant column's mean exact.
+    return few[:, 0] + (few - few[:, :1]).sum(axis=1) / few.shape[1]
 
 
 def _group_moments(columns: Columns, codes: Ints, n_groups: int, weights: Floats | None) -> Moments:
