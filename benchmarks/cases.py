@@ -37,6 +37,7 @@ CASES = [
     Case("defaults", "mixed", DEFAULTS, options={"keep_all": True}),
     Case("small", "small", DEFAULTS, options={"keep_all": True}),
     *(Case(shape, shape) for shape in ("float32", "integers", "zstd", "narrow", "odd", "thousand")),
+    Case("4,000 partitions", "folders"),
     Case("nulls", "nulls", options={"nulls": True}),
     Case(
         "partial",

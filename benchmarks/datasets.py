@@ -26,6 +26,7 @@ class Shape:
     text_length: int = 0
     compression: str = "snappy"
     csv: bool = False
+    sites: int = 0  # above zero, each file lies in a folder day=D/site=S of its own
     seed: int = 0
 
     @property
@@ -41,6 +42,7 @@ SHAPES = {
     "sensor": replace(TALL, decimals=2),
     "wide": Shape(8, 125_000, 256),
     "crumbs": Shape(4_000, 1_000, 8),
+    "folders": Shape(4_000, 1_000, 8, sites=40),
     "groups": Shape(16, 500_000, 8, devices=2_000),
     "binary": Shape(8, 500_000, 16, classes=2),
     "slab": Shape(1, 8_000_000, 16, row_group=8_000_000),
@@ -93,11 +95,18 @@ def file_table(shape, number):
 
 def write_file(shape, number, folder):
     table = file_table(shape, number)
+    if shape.sites:
+        folder /= f"day={number // shape.sites:03}/site={number % shape.sites:02}"
+        folder.mkdir(parents=True)
     if shape.csv:
         pyarrow.csv.write_csv(table, folder / f"{number:05}.csv")
     else:
         path = folder / f"{number:05}.parquet"
         pq.write_table(table, path, shape.row_group, compression=shape.compression)
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*.*") if path.suffix in (".parquet", ".csv"))
 
 
 def made(name):

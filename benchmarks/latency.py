@@ -1,6 +1,5 @@
 """Start-up, reruns, the report, and tables in memory: python benchmarks/latency.py"""
 
-import os
 import time
 from pathlib import Path
 from statistics import median
@@ -35,20 +34,9 @@ def commands():
     )
     row("What the report adds to `tall`", f"{with_report - without:.2f} s")
 
-    timed([*COMMAND, "run", job_file(made("crumbs"))])
-    row(
-        "Unchanged rerun, 4,000 files",
-        f"{command_seconds('run', job_file(made('crumbs')), fresh=None):.2f} s",
-    )
-    folders = made("crumbs").with_name("crumbs-in-folders")
-    for place, file in enumerate(sorted(made("crumbs").iterdir()) * (not folders.exists())):
-        (folder := folders / f"day={place // 40}/site={place % 40}").mkdir(parents=True)
-        os.link(file, folder / file.name)
-    row(
-        "First run, 4,000 partition folders",
-        f"{timed([*COMMAND, 'run', job_file(folders)]).seconds:.2f} s",
-    )
-    row("Unchanged rerun of that", f"{command_seconds('run', job_file(folders), fresh=None):.2f} s")
+    for shape, layout in {"crumbs": "files", "folders": "partition folders"}.items():
+        timed([*COMMAND, "run", job := job_file(made(shape))])
+        row(f"Unchanged rerun, 4,000 {layout}", f"{command_seconds('run', job, fresh=None):.2f} s")
 
 
 def side_by_side(name, ours, theirs, repeats):

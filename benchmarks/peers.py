@@ -21,7 +21,7 @@ class Input:
         if self.remote:
             self.files = [f"{folder}/{name}" for name in options["names"]]
         else:
-            self.files = sorted(Path(folder).iterdir())
+            self.files = sorted(Path(folder).rglob("*.*"))
         first = self.files[0]
         scan = pl.scan_csv(first) if "csv" in options else pl.scan_parquet(first, **self.remote)
         self.names = scan.collect_schema().names()

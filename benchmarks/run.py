@@ -21,7 +21,7 @@ import numpy as np
 import polars as pl
 
 from cases import CASES
-from datasets import SHAPES, WORK, made
+from datasets import SHAPES, WORK, files_in, made
 from timing import COMMAND, OUTPUT, header, job_file, machine, row, timed
 
 PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
@@ -113,7 +113,7 @@ def check_agreement(case):
     classes = "classify" in case.keys
     names = ["id", "predicted_class"] if classes else ["id", "mahalanobis", "p_value", "is_outlier"]
     ours, theirs = (
-        pl.read_parquet(sorted(folder.glob("*.parquet")), columns=names)
+        pl.read_parquet(files_in(folder), columns=names)
         for folder in (OUTPUT / "scores", PEER_OUTPUT)
     )
     assert ours["id"].equals(theirs["id"]), case.name
@@ -150,7 +150,7 @@ def main():
     )
     for case in cases:
         shape, ours, theirs, floors = SHAPES[case.shape], [], [], []
-        for file in made(case.shape).iterdir():  # into the page cache
+        for file in files_in(made(case.shape)):  # into the page cache
             with file.open("rb") as stream:
                 while stream.read(1 << 24):
                     pass

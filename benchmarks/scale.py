@@ -93,7 +93,7 @@ def files():
     source = mahalpipe.load_job(job).input
     units = Planner(None).plan(list_files(source), source, "input").units
     start = time.perf_counter()
-    graph = build_graph(units, len, max)
+    graph = build_graph(units, [unit.n_rows for unit in units], len, max)
     from dask.order import order
 
     order(graph.tasks)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+_compact = json.JSONEncoder(ensure_ascii=False).encode
+
 
 def field_values(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value)}
@@ -54,14 +56,24 @@ def digest(*parts: Any) -> str:
     return hasher.hexdigest()[:16]
 
 
+def indented(tree: Any, levels: int, margin: str = "\n") -> str:
+    """JSON with a line per item of the outer `levels`. Python's own indenting is many times
+    slower, and gives each number of a matrix a line."""
+    if not (levels and tree and isinstance(tree, dict | list)):
+        return _compact(tree)
+    inner = margin + " "
+    if isinstance(tree, list):
+        return f"[{','.join(inner + indented(each, levels - 1, inner) for each in tree)}{margin}]"
+    items = (f"{inner}{_compact(k)}: {indented(v, levels - 1, inner)}" for k, v in tree.items())
+    return f"{{{','.join(items)}{margin}}}"
+
+
 def plain(tree: Any) -> Any:
     """The tree in strict JSON's types: infinities become "inf" and "-inf", and NaN None."""
-    if isinstance(tree, np.ndarray | np.generic):
-        tree = tree.tolist()
-    if isinstance(tree, float) and not math.isfinite(tree):
-        return None if math.isnan(tree) else str(tree)
+    if isinstance(tree, float):
+        return float(tree) if math.isfinite(tree) else None if math.isnan(tree) else str(tree)
     if isinstance(tree, dict):
         return {key: plain(value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return [plain(value) for value in tree]
-    return tree
+    return plain(tree.tolist()) if isinstance(tree, (np.ndarray, np.generic)) else tree

@@ -33,7 +33,7 @@ class Store:
     def stat(self, path: str) -> Stat | None:
         """None unless this is a file."""
         try:
-            found = os.stat(path)  # noqa: PTH116 - called per file, where Path is slow
+            found = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
         return None if S_ISDIR(found.st_mode) else Stat(found.st_size, str(found.st_mtime_ns))
@@ -67,11 +67,12 @@ class Store:
         return Path(path).resolve().as_posix()
 
     def open(self, path: str, streaming: bool = False) -> IO[bytes]:
-        return open(path, "rb", buffering=-1 if streaming else 0)  # noqa: PTH123 - as in `stat`
+        return open(path, "rb", buffering=-1 if streaming else 0)
 
     def read(self, path: str) -> bytes | None:
         try:
-            return Path(path).read_bytes()
+            with self.open(path) as file:
+                return file.read()
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -83,25 +84,26 @@ class Store:
     @contextmanager
     def writing(self, path: str) -> Iterator[str]:
         """A local path to write to, which becomes `path` only if the block succeeds."""
-        target = Path(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        draft = f"{_made_folder(path)}/.{uuid.uuid4().hex}.tmp"
         try:
-            yield str(draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            yield draft
+            os.replace(draft, path)
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.unlink(draft)
+            raise
 
     def write(self, path: str, data: bytes) -> None:
-        with self.writing(path) as draft:
-            Path(draft).write_bytes(data)
+        with self.writing(path) as draft, open(draft, "wb") as file:
+            file.write(data)
 
     def move(self, source: str, target: str) -> None:
-        Path(target).parent.mkdir(parents=True, exist_ok=True)
-        Path(source).replace(target)
+        _made_folder(target)
+        os.replace(source, target)
 
     def delete(self, path: str) -> None:
-        Path(path).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(path)
 
     def prune(self, folder: str, top: str) -> None:
         """Remove `folder` and its parents below `top`, as far as they are empty."""
@@ -111,6 +113,12 @@ class Store:
                 with suppress(FileNotFoundError):
                     path.rmdir()
                 path = path.parent
+
+
+def _made_folder(path: str) -> str:
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
+    return folder
 
 
 class ObjectStore(Store):

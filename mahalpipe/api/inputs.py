@@ -59,6 +59,6 @@ def opened(
     with Engine(job.engine) as engine, tempfile.TemporaryDirectory(prefix="mahalpipe-") as folder:
         listing = list_files(source)
         paths = [(listing.files[0].store, listing.files[0].path)]
-        engine.check_workers(paths + [(Store(), folder)] * any(f.is_csv for f in listing.files))
+        engine.work_on(paths + [(Store(), folder)] * any(f.is_csv for f in listing.files))
         copies = CsvCopies(engine, Cache(Store(), folder), csv_needs(job, saved))
         yield Planner(copies).plan(listing, source, key), engine

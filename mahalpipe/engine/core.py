@@ -18,6 +18,8 @@ S = TypeVar("S")
 
 # The interpreter with our libraries loaded, before any data.
 PROCESS_BYTES = 170_000_000
+# Units smaller than this are mostly Python, so threads would only pass the GIL to and fro.
+_THREADED_UNIT_BYTES = 1_500_000
 
 
 @cache
@@ -31,6 +33,7 @@ class Engine:
     def __init__(self, settings: EngineSettings, progress: Progress | None = None) -> None:
         self.settings, self.progress = settings, progress or Progress()
         self.reserved_bytes = 0  # for work between passes, which the allocator may hold on to
+        self._remote = False  # whether units wait on a network
         self._client: Any = None
         self._processes: Any = None
         self._exit = ExitStack()
@@ -61,8 +64,9 @@ class Engine:
     def limit_bytes(self) -> int:
         return self.settings.memory_bytes or int(0.8 * _machine_bytes())
 
-    def check_workers(self, paths: Sequence[tuple[Store, str]]) -> None:
-        """On a cluster: that every worker has this version, and sees these paths."""
+    def work_on(self, paths: Sequence[tuple[Store, str]]) -> None:
+        """On a cluster, checks that every worker has this version and sees these paths."""
+        self._remote = any(store.remote for store, _ in paths)
         if self._client is not None:
             from mahalpipe.engine.cluster import check_workers
 
@@ -80,7 +84,8 @@ class Engine:
         if n_units > 1 and self._client is None and self.settings.workers is None:
             from dask.system import CPU_COUNT
 
-            at_once = min(at_once, CPU_COUNT)
+            crumbs = self.in_process and not self._remote and 0 < unit_bytes < _THREADED_UNIT_BYTES
+            at_once = 1 if crumbs else min(at_once, CPU_COUNT)
         return at_once, fixed + at_once * each
 
     def over_budget(self, subject: str, needed_bytes: int) -> JobError:
@@ -116,9 +121,7 @@ class Engine:
             if len(units) == 1 and self._client is None:  # a graph of one task
                 result = summarise(units[0])
             else:
-                result = self._run(
-                    units, summarise, merge, at_once, lambda at: progress.advance(rows[at])
-                )
+                result = self._run(units, rows, summarise, merge, at_once, progress)
             progress.finish()
             return result
         except BaseException:
@@ -128,24 +131,25 @@ class Engine:
     def _run(
         self,
         units: Sequence[U],
+        rows: Sequence[int],
         summarise: Callable[[U], S],
         merge: Callable[[S, S], S],
         at_once: int,
-        unit_finished: Callable[[int], None],
+        progress: Progress,
     ) -> S:
         from mahalpipe.engine import local
         from mahalpipe.engine.graph import build_graph
 
         def finished(key: Any) -> None:
-            if isinstance(key, tuple) and key[0] == graph.leaves[0][0]:
-                unit_finished(key[1])
+            if key in graph.leaves:
+                progress.advance(graph.leaves[key])
 
         if self._client is not None:
             from mahalpipe.engine import cluster
 
-            graph = build_graph(units, cluster.OnWorker(summarise, at_once), merge)
+            graph = build_graph(units, rows, cluster.OnWorker(summarise, at_once), merge)
             return cluster.run_on_cluster(self._client, graph, finished)
-        graph = build_graph(units, summarise, merge)
+        graph = build_graph(units, rows, summarise, merge)
         if self.in_process:
             return local.run_in_threads(graph, at_once, finished)
         if self._processes is None or self._processes.workers != at_once:

@@ -1,17 +1,23 @@
-"""The graph of a pass: a task per unit, and a tree of merges that depends only on their number."""
+"""The graph of a pass: tasks that summarise units, under a tree of merges that depends only on the
+number of units."""
 
 import uuid
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, Task, TaskRef
 
 Key = tuple[str, int]
+# A task costs more than a small unit does, so a branch of the tree with few rows is one task,
+# provided that this leaves enough tasks to share out.
+_BRANCH_ROWS = 1 << 18
+_ENOUGH_TASKS = 64
 
 
 class Graph(NamedTuple):
     tasks: dict[Any, Any]
-    leaves: list[Key]
+    leaves: dict[Key, int]  # the tasks that read units, with their rows
     root: Key
 
 
@@ -23,19 +29,23 @@ class _Opaque:
 
 
 def build_graph(
-    units: Sequence[Any], summarise: Callable[[Any], Any], merge: Callable[[Any, Any], Any]
+    units: Sequence[Any],
+    rows: Sequence[int],
+    summarise: Callable[[Any], Any],
+    merge: Callable[[Any, Any], Any],
 ) -> Graph:
     token = uuid.uuid4().hex  # a cluster must never answer from an earlier run's results
-    shared = f"model-{token}"
+    shared, leaves, before = f"model-{token}", dict[Key, int](), [0, *accumulate(rows)]
     tasks: dict[Any, Any] = {shared: DataNode(shared, _Opaque(summarise))}
-    leaves = [(f"summarise-{token}", place) for place in range(len(units))]
-    for key, unit in zip(leaves, units, strict=True):
-        tasks[key] = Task(key, _summarise, TaskRef(shared), _Opaque(unit))
 
     def join(first: int, last: int) -> Key:
-        if last - first == 1:
-            return leaves[first]
-        middle = (first + last) // 2
+        n_units, n_rows = last - first, before[last] - before[first]
+        if n_units == 1 or (n_units * _ENOUGH_TASKS <= len(units) and n_rows <= _BRANCH_ROWS):
+            key = (f"summarise-{token}", first)
+            tasks[key] = Task(key, _summarise, TaskRef(shared), merge, _Opaque(units[first:last]))
+            leaves[key] = n_rows
+            return key
+        middle = first + n_units // 2
         key = (f"merge-{token}", middle)
         tasks[key] = Task(key, merge, TaskRef(join(first, middle)), TaskRef(join(middle, last)))
         return key
@@ -43,5 +53,11 @@ def build_graph(
     return Graph(tasks, leaves, join(0, len(units)))
 
 
-def _summarise(summarise: _Opaque, unit: _Opaque) -> Any:
-    return summarise.value(unit.value)
+def _summarise(summarise: _Opaque, merge: Callable[[Any, Any], Any], branch: _Opaque) -> Any:
+    def join(units: Sequence[Any]) -> Any:
+        middle = len(units) // 2
+        if not middle:
+            return summarise.value(units[0])
+        return merge(join(units[:middle]), join(units[middle:]))
+
+    return join(branch.value)

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -127,7 +128,7 @@ def _key(meaning: str, default: Any = None, **options: Any) -> Any:
 
 
 def _section(meaning: str, kind: type[Section]) -> Any:
-    return Field(default_factory=lambda: kind.model_construct(), description=meaning)
+    return Field(default_factory=cache(lambda: kind.model_construct()), description=meaning)
 
 
 def _storage_options() -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mahalpipe.encoding import field_values, plain
+from mahalpipe.encoding import field_values, indented, plain
 from mahalpipe.errors import DataError
 from mahalpipe.model.classifiers import GaussianClassifier, SvmClassifier
 from mahalpipe.model.fitted import Feature, FittedModel
@@ -45,15 +45,12 @@ def model_files(model: FittedModel, name: str = "model.json") -> dict[str, bytes
         **body,
         "keys": model.keys,
     }
-    lines = (
-        f' "{key}": {json.dumps(value, ensure_ascii=False)}' for key, value in document.items()
-    )
     files = {}
     if arrays:
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **large)
         files[arrays] = buffer.getvalue()
-    return files | {name: ("{\n" + ",\n".join(lines) + "\n}\n").encode()}
+    return files | {name: indented(document, 1).encode() + b"\n"}
 
 
 def save_model(model: FittedModel, store: Store, path: str) -> None:

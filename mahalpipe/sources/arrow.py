@@ -10,20 +10,18 @@ from numpy.typing import NDArray
 
 from mahalpipe.stats.arrays import Mask
 
+# Types are told apart by their ids, because hashing or comparing them is slow.
 _DTYPES = {
-    pa.from_numpy_dtype(dtype): np.dtype(dtype)
+    pa.from_numpy_dtype(dtype).id: np.dtype(dtype)
     for dtype in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")
 }
+_ROUNDING = {pa.float16().id: 2.0**-10, pa.float32().id: 2.0**-23}
+_TEXT = {pa.string().id, pa.large_string().id, pa.string_view().id}
+_NUMBERS = {*_DTYPES, pa.float16().id, pa.bool_().id}
 
 
 def value_type(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-
-# Types are told apart by their ids, because hashing or comparing them is slow.
-_ROUNDING = {pa.float16().id: 2.0**-10, pa.float32().id: 2.0**-23}
-_TEXT = {pa.string().id, pa.large_string().id, pa.string_view().id}
-_NUMBERS = {kind.id for kind in (*_DTYPES, pa.float16(), pa.bool_())}
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -41,7 +39,7 @@ def resolution(kind: pa.DataType) -> float:
 
 def numbers(array: pa.Array, null: float = np.nan) -> NDArray[Any]:
     """A read-only view where the type allows it and nothing is null."""
-    dtype = _DTYPES.get(array.type)
+    dtype = _DTYPES.get(array.type.id)
     if dtype is None:
         array, dtype = array.cast(pa.float64(), safe=False), np.dtype(np.float64)
     if not (length := len(array)):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -129,20 +128,27 @@ def _text_everywhere(catalog: Catalog, name: str) -> bool:
     return all(name in each.names and is_text(each.field(name).type) for _, each in catalog.schemas)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Batch:
     reader: Reader
     unit: Unit
     table: pa.RecordBatch  # as stored
     start: int  # where in the unit it begins
     kept: Ints | None = None  # the rows from there that `where` left, if it took any
+    _features: Columns | None = None
 
     def __len__(self) -> int:
         return len(self.table)
 
-    @cached_property
+    @property
     def features(self) -> Columns:
         """One array per feature, with NaN for nulls."""
+        # In Python 3.11, `cached_property` would hold one lock for the batches of every thread.
+        if self._features is None:
+            self._features = self._find_features()
+        return self._features
+
+    def _find_features(self) -> Columns:
         table, reader = self.table, self.reader
         if (
             isinstance(table, MatrixBatch)

@@ -28,13 +28,12 @@ class ReadRequest:
     threads: bool = False  # decode columns in parallel, when there are cores to spare
 
 
-def decoding_bytes(n_rows: int, request: ReadRequest) -> int:
+def decoding_bytes(n_rows: int, batch_rows: int, request: ReadRequest) -> int:
     """What decoding a row group holds, the batch in hand included."""
     n_columns = len(request.columns)
     if _by_column(n_rows, request):
         return 8 * n_rows * n_columns + 2 * _READER_BYTES
-    batch_rows = min(request.batch_rows, _STREAMED_ROWS)
-    return n_columns * (min(_READER_BYTES, 32 * n_rows) + 16 * batch_rows)
+    return n_columns * (min(_READER_BYTES, 32 * n_rows) + 16 * min(batch_rows, _STREAMED_ROWS))
 
 
 def _by_column(n_rows: int, request: ReadRequest) -> bool:

@@ -66,7 +66,7 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
         (g for s in sources.values() for g in s.row_groups), default=(0, 0)
     )
     batch_rows = min(request.batch_rows, max((unit.n_rows for unit in dataset.units), default=0))
-    decoding = decoding_bytes(group_rows, request)
+    decoding = decoding_bytes(group_rows, batch_rows, request)
     if any(source.stored.store.remote for source in sources.values()):
         decoding += 2 * min(group_bytes, 1 << 28)
     batch = (

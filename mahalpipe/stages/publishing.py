@@ -1,11 +1,10 @@
 """The last stage: the summary, the report and the scores go out in one commit."""
 
-import json
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from mahalpipe.encoding import plain
+from mahalpipe.encoding import indented, plain
 from mahalpipe.model.files import model_files
 from mahalpipe.sources.dataset import file_names
 from mahalpipe.stages import summary as summaries
@@ -149,4 +148,4 @@ class Publisher:
 
 
 def _json(summary: Summary) -> bytes:
-    return (json.dumps(summary, indent=1, ensure_ascii=False) + "\n").encode(errors="replace")
+    return indented(summary, 2).encode(errors="replace") + b"\n"

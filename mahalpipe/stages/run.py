@@ -52,7 +52,7 @@ class Run:
             self.owed_alerts = (self.folder.summary() or {}).get("alerts", [])
         firsts = [listing.files[0] for listing in self.listings if listing]
         paths = [(file.store, file.path) for file in firsts]
-        self.engine.check_workers([*paths, (self.folder.store, self.folder.at("_state"))])
+        self.engine.work_on([*paths, (self.folder.store, self.folder.at("_state"))])
         self.copies = CsvCopies(
             self.engine, self.folder.cache("csv", not self.force), self.read_state()
         )

@@ -62,7 +62,8 @@ class Selector:
         codes = None
         if self.key_columns:
             keys, codes = _present(*batch.keys(self.key_columns))
-        self._check_weights(batch)
+        if self.weights:
+            _check_weights(batch, self.weights)
         chosen = self.eligible(batch, held_out)
         if self.label and (None,) in keys:
             assert codes is not None
@@ -92,14 +93,15 @@ class Selector:
             chosen = chosen & ((batch.lots("holdout", self.seed, names) < self.holdout) == held_out)
         return chosen
 
-    def _check_weights(self, batch: Batch) -> None:
-        weights = batch.numbers(self.weights) if self.weights else np.zeros(0)
-        for row in np.flatnonzero((weights < 0) | ~np.isfinite(weights))[:1]:
-            found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
-            raise DataError(
-                f"{batch.place(row)}: the weight `{self.weights}` is {found}. Weights must be "
-                "zero or more. Correct it, or leave such rows out with `train.where`."
-            )
+
+def _check_weights(batch: Batch, name: str) -> None:
+    weights = batch.numbers(name)
+    for row in np.flatnonzero((weights < 0) | ~np.isfinite(weights))[:1]:
+        found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
+        raise DataError(
+            f"{batch.place(row)}: the weight `{name}` is {found}. Weights must be zero or more. "
+            "Correct it, or leave such rows out with `train.where`."
+        )
 
 
 def missing_value(batch: Batch, feature_names: tuple[str, ...]) -> DataError:

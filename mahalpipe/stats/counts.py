@@ -35,6 +35,8 @@ class Counts:
     def merge(self, other: "Counts") -> "Counts":
         if not len(self.values) or not len(other.values):
             return self if len(self.values) else other
+        if len(self.values) == len(other.values) and (self.values == other.values).all():
+            return Counts(self.values, self.counts + other.counts)
         values, places = np.unique(np.concatenate([self.values, other.values]), return_inverse=True)
         counts = np.zeros(len(values), np.int64)
         counts[places[: len(self.values)]] = self.counts

@@ -147,7 +147,7 @@ class Gaussians:
         """The first whitener. A large one is rotated to have zeros below the diagonal, and cut
         into runs of rows that each start on it: about half the arithmetic."""
         whitener = self.factor.whitener[0]
-        if len(whitener) < 16:
+        if len(whitener) < 24:
             return [(slice(0, None), whitener)]
         triangle = np.asarray(np.linalg.qr(whitener, mode="r"))
         return [(rows, triangle[rows, rows.start :]) for rows in panels(len(triangle))]
