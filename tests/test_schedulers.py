@@ -5,14 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from operator import add
 from pathlib import Path
 
+import dask
 import numpy as np
 import psutil
 import pytest
+from dask.system import CPU_COUNT
 from distributed import Client
 
 import mahalpipe
 from mahalpipe.engine import Engine, cluster
+from mahalpipe.engine.graph import build_graph
 from mahalpipe.job.schema import EngineSettings
+from mahalpipe.storage import ObjectStore, Store
 
 from services import dask_scheduler, dask_worker, free_port, wait_for
 from support import gaussian, table
@@ -148,3 +152,27 @@ def test_summaries_are_merged_as_the_run_goes():
     with Engine(EngineSettings(workers=1)) as engine:
         engine.map_reduce(None, range(1000), unit, merge)
     assert max(held) <= 12  # the depth of the tree
+
+
+@pytest.mark.parametrize("n_units", [2, 63, 128, 777])
+def test_small_units_share_tasks_without_changing_the_tree_of_merges(n_units):
+    def tree(rows):
+        graph = build_graph(range(n_units), [rows] * n_units, str, "({} {})".format)
+        assert sum(graph.leaves.values()) == rows * n_units
+        return len(graph.leaves), dask.get(graph.tasks, graph.root)
+
+    (few, shared), (many, separate) = tree(rows=10), tree(rows=1_000_000)
+    assert shared == separate
+    assert many == n_units
+    assert min(n_units, 64) <= few <= 128
+
+
+def test_tiny_units_take_one_thread_unless_they_wait_on_a_network_or_more_are_asked_for():
+    def at_once(store, **settings):
+        engine = Engine(EngineSettings(**settings))
+        engine.work_on([(store, "")])
+        return engine.allot(1000, unit_bytes=100_000)[0]
+
+    assert at_once(Store()) == 1
+    assert at_once(Store(), workers=3) == 3
+    assert at_once(ObjectStore({})) == at_once(Store(), scheduler="processes") == CPU_COUNT

@@ -81,7 +81,7 @@ class _Newton:
         wanted = change / self.dual
         push = wanted[0] - wanted[1]
         force = self.residual + inner_products(self.rows, self.stiffness * push)
-        d_plane = np.linalg.solve(self.system, force)
+        d_plane = np.linalg.solve(self.system, force).astype(np.float64, copy=False)
         d_first = self.stiffness * (push - d_plane @ self.rows)
         d_dual = np.array([d_first, -d_first])
         relative = d_dual / self.dual

@@ -55,7 +55,7 @@ def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats,
     residual = ratio(combine(scores * precision, directions), combine(precision, directions**2))
     expected = np.where(sd > 0, values.T - sd * residual, mean)
 
-    broken = gaussians.measure(values, codes)[1]
+    broken = gaussians.measure(values, codes)[1] if gaussians.constraints else None
     if broken is not None:
         strayed = (sd == 0) & (np.abs(values.T - mean) > 8 * gaussians.slack * np.abs(mean))
         excess = np.abs(combine(scores * relations, directions))

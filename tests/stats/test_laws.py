@@ -48,6 +48,16 @@ def test_merging_is_associative_has_an_identity_and_changes_no_input(seed):
         assert_array_equal(merged.scatter, before)
 
 
+@given(SEEDS, st.sampled_from([0, 3, 12]))
+def test_a_long_drifting_batch_does_not_cancel_however_uneven_its_weights(seed, decades):
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(2, 70_000)) + np.linspace(0, 1e6, 70_000)
+    weights = np.where(np.arange(70_000) % 65_000 < 64_990, 1.0, 10.0**decades)
+    found = Moments.from_columns(rows, weights if decades else None)
+    expected = np.cov(rows, aweights=weights, ddof=0) * weights.sum()
+    assert_allclose(found.scatter[0], expected, rtol=1e-10)
+
+
 def test_billions_of_rows_do_not_overflow_the_merge():
     first, second = (
         Moments(np.array([4e9]), np.array([[m]]), np.zeros((1, 1, 1))) for m in (0.0, 2.0)

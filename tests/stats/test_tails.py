@@ -43,3 +43,9 @@ def test_the_exact_log_tail_is_finite_where_the_tail_underflows(rank):
 def test_each_row_may_have_its_own_rank():
     found = chi2_tail(np.array([4, 4, 0, np.inf, np.inf]), np.array([1, 2, 0, 0, 3]))
     assert_allclose(found, [stats.chi2.sf(4, 1), np.exp(-2), 1, 0, 0])
+
+
+def test_the_tail_of_rank_one_is_erfc_to_rounding():
+    squared = np.concatenate([np.geomspace(1e-12, 1300, 200), 8 * np.pi**2 + np.arange(-2, 3)])
+    expected = [float(mpmath.erfc(mpmath.sqrt(mpmath.mpf(value) / 2))) for value in squared]
+    assert_allclose(chi2_tail(squared, 1), expected, rtol=1e-13)
