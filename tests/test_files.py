@@ -250,6 +250,42 @@ def test_where_filters_rows(site, where, ids):
     source = {"where": where, "null_values": {"v": [99]}}
     assert site.result(input=source, train={"where": None})["id"].to_pylist() == ids
     assert site.summary["rows"]["fitted"] == 10
+    assert site.warned("no rows that meet") == (not ids)
+
+
+@pytest.mark.parametrize("in_folders", [True, False])
+@pytest.mark.parametrize(
+    ("where", "months"),
+    [
+        ("month = 6", [6]),
+        ("6.0 = month", [6]),
+        ("month IN (6, 10)", [6, 10]),
+        ("month NOT IN (6) OR x > 99", [5, 10]),
+        ("month IS DISTINCT FROM 6", [5, 10]),
+        ("month = '6' OR month = '05'", [5]),
+        ("lpad(month, 3, '0') = '006'", [6]),
+    ],
+)
+def test_text_beside_a_number_is_read_as_a_number(site, in_folders, where, months):
+    for month in (5, 6, 10):
+        stored = {} if in_folders else {"month": [f"{month:02}"] * 5}
+        folder = f"month={month:02}" if in_folders else month
+        site.write(table(B, n=[month] * 5, **stored), f"{folder}/a.parquet")
+    assert sorted(site.result(input={"where": where})["n"].unique().to_pylist()) == months
+
+
+@pytest.mark.parametrize(
+    ("value", "where", "message"),
+    [
+        ("north", "key = 1", "`key` as a number, which 'north' cannot be.*quotes"),
+        ("2026-03-05", "key > 2026-03-01", "'2026-03-05' cannot be.*quotes"),
+        ("1234567890123456789", "key = 1234567890123456790", "long ids"),
+        ("06", "substr(key, 1, 2) = 6", "compares text with a number"),
+    ],
+)
+def test_text_that_is_no_number_is_not_compared_with_one(site, value, where, message):
+    site.write(B, f"key={value}/a.parquet")
+    site.refuses(message, input={"where": where})
 
 
 def test_expression_features_are_saved_with_the_model(site):

@@ -64,6 +64,9 @@ class Expression:
         failures = []
         for choice in islice(product(*(_readings(k, condition) for k in stored.values())), 1024):
             bound = cls(text, key, stored, dict(zip(names, choice, strict=True)))
+            if _compares_text_with_number(parse(text, key), bound.read_as):
+                failures.append("it compares text with a number; quote the one or CAST the other")
+                continue
             try:
                 kind = bound._select(pl.DataFrame(schema=bound.read_as).clear(1)).dtype
             except pl.exceptions.PolarsError as error:
@@ -99,10 +102,8 @@ class Expression:
         return (result if result.dtype == pl.Boolean else result.cast(pl.Float64)).to_arrow()
 
     def _frame(self, columns: Mapping[str, pa.Array]) -> pl.DataFrame:
-        series = {name: pl.Series(array.cast(self.stored[name])) for name, array in columns.items()}
-        return pl.DataFrame(
-            {name: _read(each, self.read_as[name], self.text) for name, each in series.items()}
-        )
+        series = (pl.Series(name, each.cast(self.stored[name])) for name, each in columns.items())
+        return pl.DataFrame([_read(each, self.read_as[each.name], self.text) for each in series])
 
     def _select(self, frame: pl.DataFrame) -> pl.Series:
         # `parse` has shown the text to be one expression, so it cannot leave the brackets.
@@ -121,6 +122,8 @@ def prunable_partitions(
         if not names or any(name not in values or name in coded for name in names):
             continue
         for choice in product(*[(pl.String(), pl.Float64())] * len(names)):
+            if _compares_text_with_number(part, dict(zip(names, choice, strict=True))):
+                continue
             # Where no reading works, nothing is pruned, and binding reports the fault.
             with suppress(pl.exceptions.PolarsError):
                 frame = pl.DataFrame(
@@ -136,15 +139,39 @@ def _read(values: pl.Series, kind: pl.DataType, text: str) -> pl.Series:
     """Text that the expression cannot use as text is read as numbers or, failing that, as dates."""
     if values.dtype == pl.String and kind.is_temporal():
         return values.str.to_datetime()
-    try:
-        values = values.cast(kind)
-    except pl.exceptions.InvalidOperationError:
-        if not _USES_DATES.search(text):
-            raise
-        return values.str.to_datetime()
+    if values.dtype == pl.String and kind.is_float():
+        texts, values = values, values.cast(kind, strict=False)
+        # From 2**53 on, neighbouring ids would be the same float.
+        unfit = (values.is_null() & texts.is_not_null()) | values.abs().is_between(2**53, 1e20)
+        if unfit.any():
+            if _USES_DATES.search(text):
+                return texts.str.to_datetime()
+            raise pl.exceptions.InvalidOperationError(
+                f"it uses `{texts.name}` as a number, which {texts.filter(unfit)[0]!r} cannot be. "
+                "To compare text, dates or long ids, put the value in single quotes"
+            )
+    values = values.cast(kind)
     if kind.is_float() and not (finite := values.is_finite()).all():
         return values.set(finite.not_().fill_null(False), None)
     return values
+
+
+def _compares_text_with_number(expression: pl.Expr, schema: Mapping[str, pl.DataType]) -> bool:
+    """For `month = 6` and `month IN (6)`, Polars would compare with the text "6", and miss "06"."""
+    frame, pending = pl.DataFrame(schema=schema), [expression] * (pl.String() in schema.values())
+    while pending:
+        node = pending.pop()
+        pending += (operands := node.meta.pop())
+        if len(operands) != 2 or not any(each.meta.is_literal() for each in operands):
+            continue
+        with suppress(pl.exceptions.PolarsError):
+            kinds = [frame.select(each).dtypes[0] for each in operands]
+            kinds = [kind.inner if isinstance(kind, pl.List) else kind for kind in kinds]
+            if pl.String in kinds and any(k.is_numeric() or k == pl.Boolean for k in kinds):
+                [(kind, body)] = json.loads(node.meta.serialize(format="json")).items()
+                if kind == "BinaryExpr" or re.search("IsIn|Binary", str(body.get("function"))):
+                    return True
+    return False
 
 
 def _readings(kind: pa.DataType, condition: bool) -> list[pl.DataType]:

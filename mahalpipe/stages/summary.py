@@ -157,6 +157,8 @@ def _worst_groups(model: FittedModel, tally: Tally) -> list[Summary]:
 
 def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> Iterator[str]:
     model, law, notes = scorer.model, scorer.law, summary["notes"]
+    if not any(summary["rows"].values()):
+        yield "The input has no rows" + " that meet `input.where`" * bool(job.input.where) + "."
     if missing := notes.get("missing"):
         advice = (
             ""
@@ -173,10 +175,12 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
     if unknown := (summary.get("evaluation") or {}).get("unknown_labels"):
         yield f"Rows counted as errors because the model has not seen their label: {unknown:,}."
 
-    observed, expected = summary["outlier_rate"], summary["expected_outlier_rate"]
-    if observed is not None and expected and law.reference is None:
-        noise = math.sqrt(expected / summary["rows"]["scored"])
-        surprising = abs(observed - expected) > 4 * noise and summary["outliers"] != 1
+    # Judged without any history, which earlier models scored.
+    scored, outliers = int(tally.scored.counts.sum()), int(tally.outliers.counts.sum())
+    expected = summary["expected_outlier_rate"]
+    if scored and expected and law.reference is None:
+        observed, noise = outliers / scored, math.sqrt(expected / scored)
+        surprising = abs(observed - expected) > 4 * noise and outliers != 1
         # Where classes overlap, a row far from its own class is near another, so few are flagged.
         least = 0 if model.label else expected / 2
         if surprising and not least <= observed < expected * 2:
