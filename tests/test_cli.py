@@ -10,6 +10,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+import mahalpipe
 from mahalpipe.cli.commands import app
 
 from support import COMMAND, ROOT, B, cli, gaussian, snapshot, table
@@ -151,6 +152,18 @@ def test_what_init_prints_runs_unedited(site, name):
     assert (
         json.loads(invoke("run", site.root / "job.yaml", "--json").stdout)["rows"]["scored"] == 40
     )
+
+
+def test_init_takes_what_it_needs_to_read_a_csv_file_and_writes_it_down(site):
+    lines = (f"{x},{'défaut' if n == 3 else y},{n}%\n" for n, (x, y) in enumerate(gaussian(20, 2)))
+    path = site.write(("x,y,share\n" + "".join(lines)).encode("cp1252"), "a.csv")
+    given = []
+    for key, value in {"input.csv.encoding": "cp1252", "input.null_values": "[défaut]"}.items():
+        assert f"--set {key}=VALUE" in invoke("init", path, *given).stderr
+        given += ["--set", f"{key}={value}"]
+    (site.root / "job.yaml").write_text(invoke("init", path, *given).stdout)
+    summary = mahalpipe.run(site.root / "job.yaml", overrides=[f"output={site.output}"])
+    assert (summary["features"], summary["rows"]["scored"]) == (["x", "y"], 19)
 
 
 def test_check_says_what_is_up_to_date_and_writes_nothing(site):

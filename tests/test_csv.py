@@ -1,10 +1,13 @@
 """CSV as spreadsheets and people save it: the clean file's result, or an error with the cause."""
 
 import gzip
+import os
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+
+import mahalpipe
 
 from support import gaussian, oracle, squared
 
@@ -97,6 +100,9 @@ def test_markers_are_missing_values(site, marker):
         (CLEAN.replace("900", '"9,5"'), r"line 3, column `flow rate`: '9,5' is not a number"),
         (CLEAN.replace("900", "12%"), "'12%' is not a number"),
         (CLEAN + "Total,,10,9.375,5101.5\n", "line 7: this row holds the totals"),
+        (CLEAN + ",Sum,,9.375,\n,Max,,7,\n,Min,,-2.25,\n", "line 7: this row holds the totals"),
+        (CLEAN + ",Max,,7,\n,Total:,,9.375,5101.5\n", "line 8: this row holds the totals"),
+        (CLEAN + ",Average,,1.875,1020.3\n", "line 7: this row holds the totals or the averages"),
         (CLEAN + "Total,5\n", "line 7: 2 cells, but the header has 5"),
         (CLEAN.replace("c,2", "c,d,2"), "line 4: 6 cells"),
         ('temp,flow rate,note\n1,2,a\n3,1,"open\n4,4,b\n', "line 3: a quote is not closed"),
@@ -146,3 +152,83 @@ def test_a_file_of_many_blocks_is_converted_once_and_faults_keep_their_line(site
     assert copy.stat().st_mtime_ns == written
     site.write(text + "1,oops,1,a\n", "a.csv")
     site.refuses("line 120002, column `y`")
+
+
+def test_a_word_that_only_starts_like_a_total_is_data(site):
+    site.write("season,x,y\nwinter,1,2\nspring,0,5\nautumn,0,1\nsummer,1,7\n", "a.csv")
+    assert len(site.result()) == 4
+
+
+@pytest.mark.parametrize("stray", ["NA", "ERR"])
+def test_stray_text_under_a_header_of_numbers_is_not_the_header(site, stray):
+    lines = [f"s{n},{x},{stray if n == 40 else y}" for n, (x, y) in enumerate(gaussian(60, 2))]
+    site.write("\n".join(["sample,400,410", *lines]), "a.csv")
+    summary = site.run(features=["*"], input={"null_values": ["ERR"]})
+    assert (summary["features"], summary["rows"]["scored"]) == (["400", "410"], 59)
+
+
+def test_a_pattern_does_not_take_the_first_row_of_data_for_a_header(site):
+    site.write("".join(f"s{n},{x},{y}\n" for n, (x, y) in enumerate(gaussian(60, 2))), "a.csv")
+    site.refuses("line 1: .* look like values, not names", features=["*"])
+
+
+@pytest.mark.parametrize("cells", [["-", "-", "-", "4"], ["1%", "2.5%", "3%", "4%"]])
+def test_a_pattern_does_not_pass_over_a_column_of_dressed_up_numbers(site, cells):
+    site.write("x,y\n" + "".join(f"{n * n},{cell}\n" for n, cell in enumerate(cells)), "a.csv")
+    site.refuses("line 2, column `y`")
+
+
+def test_a_column_in_where_keeps_its_integers_and_reads_its_decimals(site):
+    ids = [1234567890123456780 + n for n in range(6)]
+    amounts = ["1,50", "NA", "2", "3,25", "4", "1.000,5"]
+    lines = (f"{ids[n]};{amounts[n]};{n * n},5;{n % 3}\n" for n in range(6))
+    site.write("id;amount;x;y\n" + "".join(lines), "a.csv")
+    scores = site.result(input={"where": f"id <> {ids[2]} AND amount > 1.25"})
+    assert scores["id"].to_pylist() == [ids[0], *ids[3:]]
+    assert scores["amount"].to_pylist() == [1.5, 3.25, 4, 1000.5]
+
+
+@pytest.mark.parametrize("excluded", ["5.50", "NA"])
+def test_a_code_for_the_features_never_reaches_a_column_in_where(site, excluded):
+    site.write(f"x,y,q\n1,2,-9999\n2,1,1\n4,4,1\n0,3,1\n7,7,{excluded}\n", "a.csv")
+    assert len(site.result(input={"where": "q < 2", "null_values": [-9999]})) == 4
+
+
+@pytest.mark.parametrize(
+    ("codes", "classes"), [(None, ["High", "None"]), ({"risk": []}, ["High", "NA", "None"])]
+)
+def test_labels_that_look_like_markers(site, codes, classes):
+    labels = ["None", "High", "NA", ""] * 10
+    lines = (f"{x},{y},{label}\n" for (x, y), label in zip(gaussian(40, 2), labels, strict=True))
+    site.write("x,y,risk\n" + "".join(lines), "a.csv")
+    site.result(classify={"label": "risk"}, input={"null_values": codes})
+    assert list(site.summary["classes"]) == classes
+    assert site.warned("10 CSV labels") == (codes is None)
+
+
+def test_a_saved_models_codes_apply_beside_the_jobs(site):
+    site.write(f"{CLEAN}005,f,5,ERR,1\n", "a.csv")
+    mahalpipe.fit(site.input, features=FEATURES, input={"null_values": ["ERR"]}).save(
+        path := site.root / "model.json"
+    )
+    site.write(f"{CLEAN}005,f,5,ERR,1\n006,g,6,off,1\n", "a.csv")
+    summary = site.run(features=None, model={"path": str(path)}, input={"null_values": ["off"]})
+    assert summary["rows"]["skipped"] == 2
+
+
+def test_files_of_one_name_size_and_time_are_told_apart(site):
+    def write(first, folder):
+        text = f"x,y\n{first},2\n2,1\n4,4\n0,3\n"
+        os.utime(site.write(text, "d.csv", folder), ns=(0, 1))
+
+    write(2, "train"), write(6, "in")
+    site.run(train=str(site.root / "train"))
+    assert site.model().mean[0] == 2
+    write(6, "train")
+    site.run(train=str(site.root / "train"))
+    assert site.model().mean[0] == 3
+
+
+def test_totals_are_found_in_columns_that_only_expressions_use(site):
+    site.write(CLEAN + "Total,,10,9.375,5101.5\n", "a.csv")
+    site.refuses("line 7: this row holds the totals", features=[{"a": "temp"}, {"b": "n * n"}])

@@ -127,14 +127,14 @@ _add_pass_command("score", "Score every row with the saved model.")
 @app.command()
 def init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or s3:// URL.")],
-    encoding: Annotated[str | None, typer.Option(help="The csv.encoding, if not UTF-8.")] = None,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Print a commented starter job for this data."""
     with _reported(verbose):
         from mahalpipe.stages.starter import starter_job
 
-        display.say(starter_job(data, encoding).rstrip())
+        display.say(starter_job(data, overrides or ()).rstrip())
 
 
 @app.command()

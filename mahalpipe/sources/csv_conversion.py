@@ -2,13 +2,11 @@
 
 import csv
 import json
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -16,14 +14,14 @@ import pyarrow.parquet as pq
 from mahalpipe.errors import DataError
 from mahalpipe.job.schema import Csv
 from mahalpipe.sources import csv_values
-from mahalpipe.sources.arrow import filtered, numbers
+from mahalpipe.sources.arrow import filtered
 from mahalpipe.sources.csv_layout import Needs, find_layout, open_bytes, open_text, wrong_encoding
+from mahalpipe.sources.csv_totals import Totals
 from mahalpipe.sources.footers import check_unchanged, reading
 from mahalpipe.sources.listing import SourceFile
 
 _BLOCK_BYTES = 1 << 21  # the reader keeps a few dozen blocks in hand
 _ROW_GROUP_BYTES = 1 << 26
-_TOTAL = re.compile(r"\s*((grand )?total|sum|gesamt|合计|总计)", re.IGNORECASE)
 
 
 def convert_csv(
@@ -55,9 +53,7 @@ def convert_csv(
             if pending:
                 writer.write_table(pa.Table.from_batches(pending))
             conversion.refuse_totals()
-            unused = [n for n in conversion.layout.unnamed if conversion.kinds.get(n) == "empty"]
-            notes = {"kinds": conversion.kinds, "unused": unused, "blank": conversion.blank_rows}
-            writer.add_key_value_metadata({"mahalpipe.csv": json.dumps(notes)})
+            writer.add_key_value_metadata({"mahalpipe.csv": json.dumps(conversion.notes())})
     check_unchanged(file)
 
 
@@ -76,14 +72,23 @@ class _Conversion:
         self.layout = layout = find_layout(file, needs, settings)
         wanted = {*needs.names, *layout.numeric}
         names = [name for name in layout.names if needs.keep_all or name in wanted]
-        self.kinds = {name: "empty" for name in names if name not in layout.numeric}
+        features = set(layout.numeric) - set(layout.computed)
+        self.kinds = {name: "empty" for name in names if name not in features}
         self.schema = pa.schema(
             (n, pa.string() if n in self.kinds else pa.float64()) for n in names
         )
         self.mark: str | None = settings.decimal
-        self.n_rows = self.blank_rows = 0
-        self.sums, self.last_values = np.zeros((2, len(layout.numeric)))
-        self.last_cells: list[str] = []
+        self.n_rows = self.blank_rows = self.marked_labels = 0
+        self.totals = Totals(layout.numeric)
+
+    def notes(self) -> dict[str, object]:
+        return {
+            "kinds": self.kinds,
+            "unused": [name for name in self.layout.unnamed if self.kinds.get(name) == "empty"],
+            "blank": self.blank_rows,
+            "marked_labels": self.marked_labels,
+            "sums": self.totals.sums.tolist(),  # so that the footer changes with the values
+        }
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
         """The rows that are not blank, as text."""
@@ -130,40 +135,41 @@ class _Conversion:
 
     def convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
         self.mark = self.mark or self._find_mark(block)
-        mark, columns = self.mark or ".", []
-        for name in self.schema.names:
-            cells = block.column(name)
-            if name in self.kinds:
-                if name == self.needs.label:
-                    cells = csv_values.cleaned(cells)
-                self.kinds[name] = csv_values.lossless_kind(cells, self.kinds[name], mark)
-                columns.append(cells)
-                continue
-            try:
-                stated = self.settings.decimal is not None
-                columns.append(
-                    csv_values.parse_numbers(cells, mark, stated, self.needs.codes(name))
-                )
-            except csv_values.NotANumberError as error:
-                raise self._bad_cell(cells, name, error.row) from None
+        columns = [
+            (self._text if name in self.kinds else self._numbers)(block.column(name), name)
+            for name in self.schema.names
+        ]
         converted = pa.RecordBatch.from_arrays(columns, schema=self.schema)
-        values = [numbers(converted.column(name), null=0) for name in self.layout.numeric]
-        with np.errstate(all="ignore"):
-            self.sums += [each.sum() for each in values]
-        self.last_values[:] = [each[-1] for each in values]
-        self.last_cells = [column[-1].as_py() or "" for column in block.columns]
+        self.totals.add(block, converted)
         self.n_rows += len(block)
         return converted
 
+    def _numbers(self, cells: pa.Array, name: str) -> pa.Array:
+        stated = self.settings.decimal is not None
+        try:
+            return csv_values.parse_numbers(cells, self.mark or ".", stated, self.needs.codes(name))
+        except csv_values.NotANumberError as error:
+            raise self._bad_cell(cells, name, error.row) from None
+
+    def _text(self, cells: pa.Array, name: str) -> pa.Array:
+        markers = csv_values.MARKERS
+        if name == self.needs.label:
+            markers, filled = self.needs.label_markers, csv_values.cleaned(cells, [""])
+            cells = csv_values.cleaned(cells, markers)
+            self.marked_labels += cells.null_count - filled.null_count
+        kind = csv_values.lossless_kind(cells, self.kinds[name], self.mark or ".", markers)
+        if name in self.layout.computed and kind in ("float", "text"):
+            cells, kind = self._numbers(cells, name).cast(pa.string()), "float"
+        elif name in self.layout.computed:
+            cells = csv_values.cleaned(cells)
+        self.kinds[name] = kind
+        return cells
+
     def refuse_totals(self) -> None:
-        """A spreadsheet's closing row of sums would be fitted as one enormous outlier."""
-        last = self.last_values
-        summed = np.isclose(self.sums, 2 * last, rtol=1e-4, atol=0) & (last != 0)
-        labelled = any(_TOTAL.match(cell) for cell in self.last_cells)
-        if summed.any() and (labelled or (self.n_rows > 10 and len(last) > 1 and summed.all())):
+        if (row := self.totals.closing_row(self.n_rows)) is not None:
             raise DataError(
-                f"{self.file.path}, line {max(self._lines())}: this row holds the totals of the "
-                "rows above it. Remove it."
+                f"{self.file.path}, line {self._line_of(row)}: this row holds the totals or the "
+                "averages of the rows above it. Remove it, and any like it."
             )
 
     def _find_mark(self, block: pa.RecordBatch) -> str | None:
@@ -178,7 +184,7 @@ class _Conversion:
         return None
 
     def _bad_cell(self, cells: pa.Array, name: str, row: int) -> DataError:
-        line = next(islice(self._lines(), self.n_rows + row, None), "?")
+        line = self._line_of(self.n_rows + row)
         value = cells[row].as_py()
         place = f"{self.file.path}, line {line}, column `{name}`"
         if csv_values.matching(
@@ -192,6 +198,9 @@ class _Conversion:
             f"{place}: {value!r} is not a number with {self.mark or '.'!r} as its decimal mark. "
             "Correct it, or list it in `null_values` if it means a missing value."
         )
+
+    def _line_of(self, row: int) -> int | str:
+        return next(islice(self._lines(), row, None), "?")
 
     def _count_rows(self) -> int:
         """Raises for the first malformed row."""

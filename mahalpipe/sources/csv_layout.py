@@ -33,8 +33,8 @@ class Needs:
     label: str | None = None
     others: tuple[str, ...] = ()
     keep_all: bool = True
-    null_values: list[str] | dict[str, list[str]] | None = None
-    codes_are_text: bool = False  # a pattern passes over a column with values such as 007
+    null_values: tuple[list[str] | dict[str, list[str]], ...] = ()  # the job's and the model's
+    exploring: bool = False  # a pattern passes over a column with values such as 007 or 12%
 
     @property
     def names(self) -> list[str]:
@@ -42,8 +42,17 @@ class Needs:
         return [*self.numbers, *self.computed, *self.keys, *label, *self.others]
 
     def codes(self, name: str) -> list[str]:
-        codes = self.null_values
-        return (codes.get(name) if isinstance(codes, dict) else codes) or []
+        """Those that are text. One that is a number is found once the cells are numbers."""
+        lists = (
+            each.get(name, []) if isinstance(each, dict) else each for each in self.null_values
+        )
+        return [code for codes in lists for code in codes if _value(code) is None]
+
+    @property
+    def label_markers(self) -> list[str]:
+        """`None` is a likely class. `NA` is one too if `null_values` says what means no label."""
+        stated = any(isinstance(each, dict) and self.label in each for each in self.null_values)
+        return [""] if stated else [marker for marker in MARKERS if marker != "none"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,14 @@ class Layout:
     names: list[str]  # spelled as the job spells them
     unnamed: list[str]
     numeric: list[str]  # the columns that must hold numbers
+    computed: list[str]  # those of them that only expressions use, and that may be long integers
+
+
+def _value(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
 
 
 def folded(name: str) -> str:
@@ -95,19 +112,24 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
     spellings = {folded(name): name for name in needs.names}
     patterns = [name for name in spellings if re.search(r"[*?\[]", name)]
 
-    def is_wanted(cell: str) -> bool:
+    specific = [pattern for pattern in patterns if pattern.strip("*?")]
+
+    def is_wanted(cell: str, patterns: list[str]) -> bool:
         name = folded(cell)
-        if name in spellings or not name or _NUMBER.fullmatch(cell.strip()):
+        if name in spellings or name in MARKERS or _NUMBER.fullmatch(cell.strip()):
             return name in spellings
         return any(fnmatchcase(name, pattern) for pattern in patterns)
 
     candidates: list[tuple[tuple[int, ...], str, list[tuple[int, list[str]]], int]] = []
     for separator in settings.separator or ",;\t|":
-        rows = list(islice(_records(head, separator), _SAMPLE_ROWS))
+        rows, usable = list(islice(_records(head, separator), _SAMPLE_ROWS)), patterns
         widths = Counter(len(cells) for _, cells in rows)
         for place, (_, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
-            fit = (sum(map(is_wanted, cells)), widths[len(cells)] * 2 > len(rows), len(cells))
+            usual = widths[len(cells)] * 2 > len(rows)
+            fit = (sum(is_wanted(cell, usable) for cell in cells), usual, len(cells))
             candidates.append(((*fit, widths[len(cells)], -place), separator, rows, place))
+            if usual and _may_be_data(cells):
+                usable = specific  # `*` would take any stray text below for a name
     if not candidates:
         raise DataError(f"{file.path} is empty: it has no header row. Remove it.")
     best, separator, rows, place = max(candidates, key=lambda candidate: candidate[0])
@@ -125,13 +147,34 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
             f"{file.path}, line {line}: two columns are named `{repeated[0]}`. Rename one."
         )
     sample = [cells for _, cells in rows[place + 1 :] if len(cells) == len(names)]
-    numeric = [
-        name
+    columns = {
+        name: [cells[at].strip() for cells in sample]
         for at, name in enumerate(names)
-        if header[at].strip() and _is_numeric(name, [cells[at].strip() for cells in sample], needs)
-    ]
-    unnamed = [name for name, cell in zip(names, header, strict=True) if not cell.strip()]
-    return Layout(separator, line, names, unnamed, numeric)
+        if header[at].strip()
+    }
+    numeric = [name for name, cells in columns.items() if _is_numeric(name, cells, needs)]
+    if numeric and all(n not in needs.names and _lies_among(n, columns[n]) for n in numeric):
+        raise DataError(
+            f"{file.path}, line {line}: {listed(numeric, 3)} look like values, not names. Add a "
+            "header row or, if this is one, list its names in `features`."
+        )
+    computed = [name for name in numeric if not _is_feature(name, needs)]
+    return Layout(separator, line, names, [n for n in names if n not in columns], numeric, computed)
+
+
+def _may_be_data(cells: list[str]) -> bool:
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    return 2 * len(filled) > len(cells) and any(map(_NUMBER.fullmatch, filled))
+
+
+def _lies_among(name: str, cells: list[str]) -> bool:
+    """Numbers that head columns, such as years or wavelengths, are far from the values below."""
+    own, *below = (_value(cell.replace(",", ".")) for cell in (name, *cells))
+    values = [value for value in below if value is not None]
+    if own is None or not values:
+        return False
+    spread = max(values) - min(values)
+    return min(values) - spread <= own <= max(values) + spread
 
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -158,18 +201,25 @@ def _spell(header: list[str], spellings: dict[str, str], patterns: list[str]) ->
     return names
 
 
+def _is_feature(name: str, needs: Needs) -> bool:
+    return name in needs.numbers or any(fnmatchcase(name, each) for each in needs.numbers)
+
+
 def _is_numeric(name: str, cells: list[str], needs: Needs) -> bool:
     """Judged by most cells, so that stray text is an error rather than a lost feature."""
     if name in needs.numbers:
         return True
     if name in needs.keys or name == needs.label:
         return False
-    values = [
-        cell for cell in cells if cell.lower() not in MARKERS and cell not in needs.codes(name)
-    ]
-    if (name in needs.computed or needs.codes_are_text) and any(
-        re.match(r"0\d", cell) for cell in values
-    ):
+    if not (name in needs.computed or _is_feature(name, needs)):
         return False
-    wanted = name in needs.computed or any(fnmatchcase(name, each) for each in needs.numbers)
-    return wanted and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in values) >= len(values)
+    missing = {*MARKERS, *map(str.lower, needs.codes(name))}
+    values = [cell for cell in cells if cell.lower() not in missing]
+    if name in needs.computed or needs.exploring:
+        if any(re.match(r"0\d", cell) for cell in values):
+            return False
+    else:
+        values = [cell.strip("%$€£¥ ") for cell in values]
+    # A dash or a question mark stands for a value of either kind.
+    values = [cell for cell in values if re.search(r"\w", cell)] or values
+    return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in values) >= len(values)

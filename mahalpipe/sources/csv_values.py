@@ -26,13 +26,13 @@ def matching(cells: pa.Array, pattern: str) -> Mask:
     return truths(pc.match_substring_regex(cells, pattern))
 
 
-def cleaned(cells: pa.Array, codes: Sequence[str] = ()) -> pa.Array:
-    """Trimmed, with the usual markers and the job's own codes as nulls."""
+def cleaned(cells: pa.Array, markers: Sequence[str] = MARKERS) -> pa.Array:
+    """Trimmed, with the markers as nulls, whatever their case."""
     import pyarrow.compute as pc
 
     cells = pc.utf8_trim_whitespace(cells)
-    markers = text_array([*MARKERS, *(code.lower() for code in codes)])
-    return nulled(cells, truths(pc.is_in(pc.ascii_lower(cells), markers)))
+    lowered = text_array([marker.lower() for marker in markers])
+    return nulled(cells, truths(pc.is_in(pc.utf8_lower(cells), lowered)))
 
 
 def decimal_mark(cells: pa.Array) -> str | None:
@@ -56,7 +56,7 @@ def parse_numbers(cells: pa.Array, mark: str, stated: bool, codes: Sequence[str]
             return cells.cast(pa.float64())
         except pa.ArrowInvalid:
             pass
-    cells = pc.replace_substring(cleaned(cells, codes), "\u2212", "-")
+    cells = pc.replace_substring(cleaned(cells, [*MARKERS, *codes]), "\u2212", "-")
     other = "," if mark == "." else "."
     if mark == "." or truths(pc.match_substring(cells, other)).any():
         grouped = matching(cells, rf"^[-+]?[1-9]\d{{0,2}}({_GROUPS[mark]}\d{{3}})+([{mark}]\d*)?$")
@@ -87,14 +87,16 @@ def widest(*kinds: str) -> str:
     return max(kinds, key=list(KINDS).index)
 
 
-def lossless_kind(cells: pa.Array, at_least: str, mark: str) -> str:
+def lossless_kind(
+    cells: pa.Array, at_least: str, mark: str, markers: Sequence[str] = MARKERS
+) -> str:
     import pyarrow.compute as pc
 
     if at_least == "text" or cells.null_count == len(cells):
         return at_least
     if at_least != "float" and _spelled_as(cells, pa.int64()):
         return "integer"
-    cells = cleaned(cells)
+    cells = cleaned(cells, markers)
     if at_least != "float" and _spelled_as(cells, pa.int64()):
         return "integer"
     if truths(pc.match_substring(cells, "," if mark == "." else ".")).any():

@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 U = TypeVar("U", bound=Unit, covariant=True)
 # Gives the Parquet copy of each CSV file.
 Converter = Callable[[list[SourceFile], Source], list[SourceFile]]
+_CSV_WARNINGS = {
+    "blank": "{:,} CSV rows with every cell empty were taken as blank lines.",
+    "marked_labels": "{:,} CSV labels such as NA or null were taken as missing. If that is a "
+    "class, list the label under `input.null_values` with its own codes, or with [].",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,8 +147,8 @@ def _catalog(
                 if each.name not in note["unused"]
             )
         schemas.append((path, schema))
-    blank = sum(notes[id(schema)]["blank"] for source, schema in filled if source.file.is_csv)
-    warnings = [f"{blank:,} CSV rows with every cell empty were taken as blank lines."] * bool(
-        blank
-    )
+    warnings = []
+    for key, text in _CSV_WARNINGS.items():
+        if count := sum(notes[id(schema)][key] for source, schema in filled if source.file.is_csv):
+            warnings.append(text.format(count))
     return Catalog(schemas, partition_keys), csv_types, warnings

@@ -165,8 +165,8 @@ def _compares_text_with_number(expression: pl.Expr, schema: Mapping[str, pl.Data
         if len(operands) != 2 or not any(each.meta.is_literal() for each in operands):
             continue
         with suppress(pl.exceptions.PolarsError):
-            kinds = [frame.select(each).dtypes[0] for each in operands]
-            kinds = [kind.inner if isinstance(kind, pl.List) else kind for kind in kinds]
+            types = (frame.select(each).dtypes[0] for each in operands)
+            kinds = [each.inner if isinstance(each, pl.List) else each for each in types]
             if pl.String in kinds and any(k.is_numeric() or k == pl.Boolean for k in kinds):
                 [(kind, body)] = json.loads(node.meta.serialize(format="json")).items()
                 if kind == "BinaryExpr" or re.search("IsIn|Binary", str(body.get("function"))):

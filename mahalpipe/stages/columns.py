@@ -11,7 +11,6 @@ import pyarrow as pa
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
-from mahalpipe.model.classifiers import SvmClassifier
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scoring import Note, class_distances, euclidean_distance, score_rows
 from mahalpipe.sources.arrow import filtered, text_array, to_arrow
@@ -21,7 +20,7 @@ from mahalpipe.stages.scorer import Scorer, Verdict
 from mahalpipe.stats.arrays import Floats, Mask, select, stacked
 from mahalpipe.stats.reasons import leading_reasons
 
-_ALWAYS = ("mahalanobis", "p_value", "is_outlier", "score_note")
+SCORE_COLUMNS = ("mahalanobis", "p_value", "is_outlier", "score_note")
 
 
 def carried_names(catalog: Catalog, job: Settings) -> list[str]:
@@ -31,10 +30,11 @@ def carried_names(catalog: Catalog, job: Settings) -> list[str]:
     for name in names:
         catalog.require(name, "output.keep", everywhere=False)
 
-    added = {*_ALWAYS, *output.extra} - {"components"}
+    added = {*SCORE_COLUMNS, *output.extra} - {"components"}
     if job.classify:
-        confidence = {"svm": "margin", "minimum_distance": "predicted_class"}
-        added |= {"predicted_class", confidence.get(job.classify.method, "class_probability")}
+        added.add("predicted_class")
+        if job.classify.method != "minimum_distance":
+            added.add(_confidence_name(job.classify.method))
     for name in (*names, *catalog.partition_keys):
         bare = name.removeprefix(output.prefix) if name.startswith(output.prefix) else ""
         if bare in added or ("components" in output.extra and re.fullmatch(r"pc[1-9]\d*", bare)):
@@ -99,12 +99,16 @@ def added_columns(scorer: Scorer, verdict: Verdict, output: Output) -> dict[str,
         accepted = scores.scored & ~verdict.is_outlier if scorer.reject else scored
         columns["predicted_class"] = class_values(model).take(to_arrow(scores.codes, accepted))
         if scores.confidence is not None:
-            name = "margin" if isinstance(model.classifier, SvmClassifier) else "class_probability"
+            name = _confidence_name(model.settings["classify.method"])
             columns[name] = to_arrow(scores.confidence, accepted)
     with np.errstate(all="ignore"):
         for extra in output.extra:
             columns |= _extra(extra, scorer, verdict)
     return {output.prefix + name: array for name, array in columns.items()}
+
+
+def _confidence_name(method: str) -> str:
+    return "margin" if method == "svm" else "class_probability"
 
 
 def class_values(model: FittedModel) -> pa.Array:

@@ -1,5 +1,6 @@
 """Each CSV file of a job is converted to Parquet once, and the copy kept in the output."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.sources.csv_layout import Needs
+from mahalpipe.sources.footers import reading
 from mahalpipe.sources.listing import SourceFile
 from mahalpipe.state.cache import Cache
 from mahalpipe.storage import Stat, Store
@@ -25,14 +27,12 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
     def needs(source: Source) -> Needs:
         entries: Sequence[str | dict[str, str]] = job.features
         groups, label = job.group_by, job.classify.label if job.classify else None
-        codes = source.null_values
+        codes = [source.null_values]
         if saved:
-            entries = entries or saved.feature_entries
-            groups, label, codes = (
-                saved.group_by,
-                saved.label,
-                codes or saved.settings["null_values"],
-            )
+            entries, groups, label = entries or saved.feature_entries, saved.group_by, saved.label
+            if saved.settings["null_values"] != source.null_values:
+                codes.append(saved.settings["null_values"])
+        coded = (name for each in codes if isinstance(each, dict) for name in each)
         texts = [text for entry in entries if isinstance(entry, dict) for text in entry.values()]
         computed: list[str] = []
         for text in filter(None, [*texts, job.input.where, job.training.where]):
@@ -47,9 +47,9 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
             computed=tuple(computed),
             keys=tuple(groups),
             label=label,
-            others=(*(() if keep == "all" else keep), *(codes if isinstance(codes, dict) else ())),
+            others=(*(() if keep == "all" else keep), *coded),
             keep_all=keep == "all",
-            null_values=codes,
+            null_values=tuple(filter(None, codes)),
         )
 
     return needs
@@ -69,7 +69,7 @@ class CsvCopies:
 
     def keys(self, files: list[SourceFile], source: Source) -> list[str]:
         settings = digest(NUMERICS, self.needs(source), (source.csv or Csv()).model_dump())
-        return [digest(settings, file.name, file.stat) for file in files]
+        return [digest(settings, file.path, file.stat, _end_checksum(file)) for file in files]
 
     def find(self, file: SourceFile, key: str) -> SourceFile | None:
         stat = self.cache.store.stat(_copy_path(self.cache, key))
@@ -108,6 +108,12 @@ class CsvPreviews:
                 self.used = True
             found.append(copy)
         return found
+
+
+def _end_checksum(file: SourceFile) -> int:
+    """Stands in for a footer's: it tells a rewrite that kept the size and the time."""
+    with reading(file):
+        return zlib.crc32(file.store.read_end(file.path, file.stat.size, 16_384))
 
 
 def _copy_path(cache: Cache, key: str) -> str:

@@ -3,31 +3,32 @@
 import json
 import re
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from mahalpipe.engine import Engine
-from mahalpipe.errors import DataError, listed
-from mahalpipe.job import settings_from
+from mahalpipe.errors import DataError, JobError, listed
+from mahalpipe.job import load_job
 from mahalpipe.sources.arrow import is_number, numbers
-from mahalpipe.sources.csv_layout import Needs
 from mahalpipe.sources.dataset import Dataset, Planner
 from mahalpipe.sources.listing import list_files, overlapping_path
 from mahalpipe.sources.parquet import ReadRequest
 from mahalpipe.sources.units import FileUnit
-from mahalpipe.stages.csv_copies import CsvCopies, CsvPreviews
+from mahalpipe.stages.columns import SCORE_COLUMNS
+from mahalpipe.stages.csv_copies import CsvCopies, CsvPreviews, csv_needs
 from mahalpipe.stages.tallying import looks_like_id
 from mahalpipe.state.cache import Cache
 from mahalpipe.storage import Store
 
 _LABELS = re.compile(r"label|class(es)?|target|outlier|diagnosis", re.IGNORECASE)
-_SCORE_COLUMNS = {"mahalanobis", "p_value", "is_outlier", "score_note"}
 _TEMPLATE = """\
 # Run it with: mahalpipe run JOB.yaml. Relative paths start at this file's folder.
 input:
-  path: {path}{csv}
+  path: {path}{stated}
   # where: "site <> 'test'"
   # null_values: [-9999]
 
@@ -50,13 +51,26 @@ output:
 """
 
 
-def starter_job(data: str, encoding: str | None = None) -> str:
-    settings = settings_from({"input": {"path": data, "csv": {"encoding": encoding or "utf-8"}}})
+def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
+    """The overrides are keys under `input`, and go into the job."""
+    if others := [text for text in overrides if not re.match(r"input\.(csv|null_values)\b", text)]:
+        raise JobError(
+            f"--set {others[0].partition('=')[0]}: `init` takes `input.csv` and "
+            "`input.null_values`. Write other keys into the job that it prints."
+        )
+    settings = load_job({"input": data, "features": "*", "output": "."}, overrides)
     source = settings.input
     with Engine(settings.engine) as engine, tempfile.TemporaryDirectory() as scratch:
-        needs = Needs(numbers=("*",), codes_are_text=True)
+        needs = replace(csv_needs(settings, None)(source), exploring=True)
         copies = CsvCopies(engine, Cache(Store(), scratch), lambda _: needs)
-        dataset = Planner(CsvPreviews(copies, scratch)).plan(list_files(source), source, "input")
+        try:
+            dataset = Planner(CsvPreviews(copies, scratch)).plan(
+                list_files(source), source, "input"
+            )
+        except DataError as error:
+            if not (key := re.search(r"`(csv\.\w+|null_values)", str(error))):
+                raise
+            raise DataError(f"{error} For `init`, that is --set input.{key[1]}=VALUE.") from None
         left_out, n_complete = _survey(dataset)
     features = [name for name, reason in left_out.items() if not reason]
     if not features:
@@ -76,10 +90,11 @@ def starter_job(data: str, encoding: str | None = None) -> str:
         f"  # - {_quoted(n)}  # {why}" if why else f"  - {_quoted(n)}"
         for n, why in left_out.items()
     ]
-    taken = (_SCORE_COLUMNS | {"reasons"}) & set(dataset.catalog.names)
+    taken = {*SCORE_COLUMNS, "reasons"} & set(dataset.catalog.names)
+    stated = source.model_dump(exclude_unset=True, exclude={"path"})
     return _TEMPLATE.format(
         path=_quoted(path),
-        csv=f"\n  csv: {{encoding: {_quoted(encoding)}}}" if encoding else "",
+        stated="".join(f"\n  {key}: {json.dumps(value)}" for key, value in stated.items()),
         features="\n".join(lines),
         estimator="sample" if n_complete > len(features) + 1 else "oas   ",
         label=_quoted(next(filter(_LABELS.fullmatch, dataset.catalog.names), "state")),
@@ -101,7 +116,7 @@ def _survey(dataset: Dataset[FileUnit]) -> tuple[dict[str, str], int]:
             reasons[name] = "looks like an id"
         else:
             reasons[name] = (
-                "looks like a label" if _LABELS.fullmatch(name) or name in _SCORE_COLUMNS else ""
+                "looks like a label" if _LABELS.fullmatch(name) or name in SCORE_COLUMNS else ""
             )
 
     names = tuple(name for name, reason in reasons.items() if not reason)

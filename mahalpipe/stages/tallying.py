@@ -21,7 +21,12 @@ from mahalpipe.stats.selection import leading
 
 def looks_like_id(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(re.search(r"(^|[\W_])(id|uuid|guid|key|index|serial)($|[\W_])|编号|序号", words))
+    return bool(
+        re.search(
+            r"(^|[\W_])(id|uuid|guid|key|index|serial|zip|zipcode|postcode)($|[\W_])|编号|序号",
+            words,
+        )
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
