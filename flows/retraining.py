@@ -24,8 +24,8 @@ def promote_if_no_worse(job: str, promoted: str) -> dict[str, Any]:
     if not evaluation or evaluation["on"] != "holdout":
         raise mahalpipe.JobError(f"{job} gives no holdout to judge by. Set `classify.holdout`.")
 
-    to_beat = None
-    if store_for(promoted, options).stat(promoted):
+    to_beat, store = None, store_for(promoted, options)
+    if store.stat(promoted) or store.stat(f"{promoted}/model.json"):
         current = mahalpipe.load(promoted, options)
         for key in ("classify.holdout", "model.seed"):
             if current.summary["settings"].get(key) != candidate.summary["settings"][key]:

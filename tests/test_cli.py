@@ -166,6 +166,18 @@ def test_init_takes_what_it_needs_to_read_a_csv_file_and_writes_it_down(site):
     assert (summary["features"], summary["rows"]["scored"]) == (["x", "y"], 19)
 
 
+def test_check_refuses_a_cron_that_serve_would(site):
+    site.write(B)
+    job = site.job_file(output={"rescore": "new"}, schedule={"cron": "0 2 * *"})
+    assert "schedule.cron" in cli("check", job).stderr
+
+
+def test_another_tools_summary_does_not_make_its_folder_ours(site):
+    site.write(B)
+    site.write('{"model_id": "trees-7"}', "summary.json", "out")
+    site.refuses("did not write: summary.json")
+
+
 def test_check_says_what_is_up_to_date_and_writes_nothing(site):
     site.split(table(gaussian(100)), 2)
     job = site.job_file(output={"rescore": "new"}, model={"estimator": "mcd"})

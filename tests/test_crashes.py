@@ -74,6 +74,7 @@ def test_a_failure_at_every_file_operation(site, rescore, error, after):
     shutil.copytree(site.output, site.root / "before")
     shutil.rmtree(site.input / "d=1")
     write(4, "d=2/a.parquet"), write(5, "d=5/a.parquet")
+    site.write(table(gaussian(9), id=range(90, 99)), "d=4/a.parquet")
     new = site.result(**keys)
 
     for step in itertools.count():
@@ -86,6 +87,7 @@ def test_a_failure_at_every_file_operation(site, rescore, error, after):
                 assert_honest(site, old, new)
         assert site.result(**keys) == new
         assert (site.output / "scores/_SUCCESS").exists()
+        assert len(list(site.output.glob("superseded/d=4/*"))) == (rescore == "new")
         if next(counter) <= step:
             break
     assert step > 15

@@ -163,9 +163,11 @@ def test_nightly_monitoring_scores_what_is_new_and_raises_events(server, site):
     ]
 
 
-def test_retraining_promotes_only_a_model_that_is_no_worse(server, site):
+@pytest.mark.parametrize("name", ["live/model.json", "live"])
+def test_retraining_promotes_only_a_model_that_is_no_worse(server, site, name):
     retraining = runpy.run_path(ROOT / "flows/retraining.py")["retraining"]
-    rows, promoted = gaussian(3000), str(site.root / "live/model.json")
+    rows, promoted = gaussian(3000), str(site.root / name)
+    (site.root / "live").mkdir()
     site.write(table(rows, label=rows[:, 0] + rows[:, 1] > 20))
 
     def attempt(features):

@@ -14,6 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import mahalpipe
 from mahalpipe.stages import run, scoring, training
+from mahalpipe.stages.checking import check_job
+from mahalpipe.stages.pipeline import execute
 
 from support import Site, gaussian, read_scores, snapshot, table
 
@@ -142,8 +144,92 @@ def test_under_new_compacted_and_late_files_give_each_row_once(site):
     add_day(site, 1, "late.parquet", range(60, 100))
     assert site.result(output={"rescore": "new"})["id"].to_pylist() == list(range(100, 300))
     assert site.summary["files"]["scored"] == 2
+    assert not (site.output / "superseded").exists()
     site.result(output={"rescore": "new"}, outliers={"alpha": 0.5})
     assert site.warned("other settings", "--force")
+
+
+NEW = {"output": {"rescore": "new"}}
+
+
+def superseded_ids(site):
+    files = sorted(site.output.glob("superseded/**/*.parquet"))
+    return sorted(n for file in files for n in pq.ParquetFile(file).read()["id"].to_pylist())
+
+
+def test_a_file_gone_from_its_folder_needs_a_choice_too(site):
+    add_day(site, 1, "a.parquet", range(50)), add_day(site, 1, "b.parquet", range(50, 100))
+    site.run()
+    (site.input / "day=1/b.parquet").unlink()
+    site.refuses("input is gone: day=1/b.parquet")
+
+
+def test_under_new_a_late_file_for_an_expired_folder_loses_no_history(site):
+    add_day(site, 1, rows=range(95)), add_day(site, 2)
+    site.run(**NEW)
+    shutil.rmtree(site.input / "day=1")
+    site.run(**NEW)
+    add_day(site, 1, "late.parquet", range(95, 100))
+    assert site.result(**NEW)["id"].to_pylist() == list(range(195, 300))
+    assert superseded_ids(site) == list(range(100, 195))
+    assert site.warned("day=1/", "superseded/")
+    site.run(force=True, output={"rescore": "all"})
+    assert superseded_ids(site) == list(range(100, 195))
+
+
+def test_under_new_a_folder_that_expires_file_by_file_loses_no_history(site):
+    add_day(site, 1, "a.parquet", range(50)), add_day(site, 1, "b.parquet", range(50, 100))
+    add_day(site, 2)
+    keys = NEW | {"train": {"where": "day = 2"}}
+    site.run(**keys)
+    (site.input / "day=1/a.parquet").unlink()
+    assert site.result(**keys)["id"].to_pylist() == list(range(150, 300))
+    assert superseded_ids(site) == list(range(100, 150))
+
+
+def test_under_new_a_fault_that_the_baseline_has_absorbed_stays_on_record(site):
+    add_day(site, 1)
+    site.write(table(gaussian(100, seed=2) + 9, id=range(200, 300)), "day=2/a.parquet")
+    keys = {"output": {"rescore": "new", "rows": "outliers"}}
+    assert site.run(train={"where": "day = 1"}, **keys)["outliers"] >= 100
+    site.write(table(gaussian(1) + 9, id=[300]), "day=2/late.parquet")
+    assert site.run(**keys)["outliers"] < 10
+    assert superseded_ids(site) == list(range(200, 300))
+
+
+def test_under_new_other_input_paths_neither_double_nor_lose_rows(site):
+    for month in range(3):
+        data = table(gaussian(100, seed=month), id=np.arange(100) + 100 * month)
+        site.write(data, f"{month}/a.parquet")
+    first, second, third = (str(site.input / str(month)) for month in range(3))
+    site.run(input=first, **NEW)
+    assert site.result(input={"path": [first, second]}, **NEW)["id"].to_pylist() == list(range(200))
+    assert site.result(input=second, **NEW)["id"].to_pylist() == list(range(200))
+    assert site.result(input=third, **NEW)["id"].to_pylist() == [*range(100), *range(200, 300)]
+    assert superseded_ids(site) == list(range(100, 200))
+
+
+def test_a_warning_about_a_skipped_file_comes_and_goes_with_it(site):
+    add_day(site, 1)
+    site.run()
+    stray = site.write(b"PK", "day=1/b.csv.zip")
+    site.result()
+    assert site.warned("b.csv.zip") and work(site.summary) == (0, 0)
+    stray.unlink()
+    assert site.run()["warnings"] == []
+
+
+def test_a_fit_with_nothing_to_do_keeps_the_results_in_the_summary(site):
+    add_day(site, 1)
+    site.run()
+    assert execute(mahalpipe.load_job(site.job()), "fit")["rows"]["scored"] == 100
+
+
+def test_check_counts_only_new_folders_under_new(site):
+    add_day(site, 1), add_day(site, 2)
+    site.run(**NEW)
+    add_day(site, 3)
+    assert check_job(mahalpipe.load_job(site.job(**NEW)))["files_to_score"] == 1
 
 
 def test_under_new_a_flat_folder_goes_file_by_file(site):

@@ -146,7 +146,12 @@ def check(
         from mahalpipe.job import load_job
         from mahalpipe.stages.checking import check_job
 
-        _print(check_job(load_job(job, overrides or ())), as_json, display.check_lines)
+        loaded = load_job(job, overrides or ())
+        if loaded.schedule:  # Prefect is the judge of a cron
+            from mahalpipe.flows.serving import deployment_for
+
+            deployment_for(loaded)
+        _print(check_job(loaded), as_json, display.check_lines)
 
 
 @app.command()

@@ -28,7 +28,7 @@ def serve_jobs(paths: Sequence[str], say: Callable[[str], None]) -> None:
             raise JobError(
                 f"Two of the jobs have the {key} {shared[0]}. Give each its own `{key}`."
             )
-    deployments = [_deployment(job) for job in jobs]
+    deployments = [deployment_for(job) for job in jobs]
 
     with ExitStack() as stack:
         settings = get_current_settings()
@@ -47,7 +47,7 @@ def serve_jobs(paths: Sequence[str], say: Callable[[str], None]) -> None:
         serve(*deployments, print_starting_message=False)
 
 
-def _deployment(job: Job) -> Any:
+def deployment_for(job: Job) -> Any:
     try:
         return run_job.to_deployment(
             job.name,

@@ -14,17 +14,10 @@ from mahalpipe.storage import Stat, Store, store_for
 MAX_FILES = 1_000_000
 _PARQUET = (".parquet", ".parq", ".pq")
 _CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-_TEMPORARY: tuple[str, ...] = (
-    ".tmp",
-    ".temp",
-    ".crc",
-    ".part",
-    ".partial",
-    ".inprogress",
-    ".crdownload",
-    ".swp",
+_TEMPORARY = (
+    *(".tmp", ".temp", ".part", ".partial", ".inprogress", ".crdownload", "._copying_"),
+    *(".crc", ".swp", ".bak", "~", "_$folder$"),
 )
-_TEMPORARY += (".bak", "~", "_$folder$", "._copying_")
 _TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
@@ -41,6 +34,11 @@ class SourceFile:
     def scope(self) -> str:
         """What is rescored, or kept as history, as a whole: its partition folder, or itself."""
         return self.partition + "/" if self.partition else self.name
+
+    @property
+    def member(self) -> str:
+        """Its name within its partition folder, which no change to the input's paths alters."""
+        return f"{self.partition}/{self.name.rpartition('/')[2]}"
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,14 @@ def split_into_units(
     return units
 
 
+def scope_versions(units: Sequence[FileUnit]) -> dict[str, str]:
+    """For each partition folder, or file outside one, a key that changes when its files do."""
+    contents: dict[str, list[str]] = {}
+    for piece in (piece for unit in units for piece in unit.pieces):
+        contents.setdefault(piece.source.file.scope, []).append(piece.identity)
+    return {scope: digest(identities) for scope, identities in contents.items()}
+
+
 def _split(source: ParquetSource) -> Iterator[FilePiece]:
     start = first_row = n_rows = n_bytes = 0
     for place, (rows, size) in enumerate(source.row_groups):

@@ -39,7 +39,9 @@ def list_sources(job: Job, folder: OutputFolder, scoring: bool, fitting: bool) -
             )
     folder.check_ownership()
     scored = list_files(job.input) if scoring else None
-    same = scored and job.training.path == job.input.path
+    same = scored and all(
+        getattr(job.training, key) == getattr(job.input, key) for key in ("path", "storage_options")
+    )
     return Listings(scored, (scored if same else list_files(job.training)) if fitting else None)
 
 

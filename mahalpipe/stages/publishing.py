@@ -4,15 +4,16 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from mahalpipe.encoding import indented, plain
+from mahalpipe.encoding import digest, indented, plain
+from mahalpipe.errors import listed
 from mahalpipe.model.files import model_files
 from mahalpipe.sources.dataset import file_names
 from mahalpipe.stages import summary as summaries
 from mahalpipe.stages.run import Run
 from mahalpipe.stages.scoring import Outcome
 from mahalpipe.stages.summary import Summary
+from mahalpipe.state.arrangement import SUPERSEDED, Arrangement, arrange, irreplaceable
 from mahalpipe.state.manifest import Entry, Manifest
-from mahalpipe.state.reconcile import arrange
 from mahalpipe.version import FORMAT_VERSION
 
 
@@ -24,9 +25,9 @@ class Publisher:
     def publish(self) -> Summary:
         if self.summary is not None and self.run.folder.finish_commit():  # a retry of this stage
             return self.summary
-        if self.run.scoring and self.run.outcome is None:
-            nothing: Summary = {"partitions": [], "alerts": []}
-            summary = self._finish((self.run.folder.summary() or {}) | nothing, 0)
+        idle = self.run.outcome is None and not self.run.refitted
+        if last := idle and self.run.folder.summary():
+            summary = self._finish(last | {"partitions": [], "alerts": []}, 0)
             self.run.folder.store.write(self.run.folder.at("summary.json"), _json(summary))
         else:
             summary = self._commit()
@@ -53,26 +54,43 @@ class Publisher:
                 summary["warnings"].append("scores/ is from an earlier model until `score` is run.")
             summary = self._finish(summary, 0)
         else:
-            stay, (entries, moves, deletions) = [], self._arrange(self.run.outcome)
+            stay, (entries, moves, deletions) = (
+                [],
+                self._arrange(self.run.outcome, summary["warnings"]),
+            )
             summary = self._describe_scores(summary, self.run.outcome, entries)
             files |= self._report(summary, self.run.outcome, entries)
         summary["seconds"] = round(time.perf_counter() - self.run.started, 3)
         files["summary.json"] = _json(summary)
         deletions += [name for name in manifest.files if name not in files and name not in stay]
-        result_key = self.run.result_key if self.run.outcome else None
+        scored = self.run.outcome is not None
         following = Manifest(
-            entries, [*files, *stay], self.run.fit_key, model.model_id, self.run.trained, result_key
+            entries,
+            [*files, *stay],
+            self.run.fit_key,
+            model.model_id,
+            self.run.trained,
+            result_key=self.run.result_key if scored else None,
+            input_key=digest(self.run.job.input.path) if scored else manifest.input_key,
         )
         self.summary = summary
         self.run.folder.commit(following, files, moves, deletions)
         return summary
 
-    def _arrange(self, outcome: Outcome) -> tuple[list[Entry], list[tuple[str, str]], list[str]]:
+    def _arrange(self, outcome: Outcome, warnings: list[str]) -> Arrangement:
+        job, due, manifest = self.run.job, self.run.due, self.run.manifest
         finished = [unit.entry for unit in outcome.units]
-        if not any(entry.size for entry in (*finished, *self.run.due.history)):
+        other_input = manifest.input_key not in (None, digest(job.input.path))
+        if precious := irreplaceable(finished, due.replaced, other_input):
+            scopes = sorted({scope for entry in precious for scope in entry.scopes})
+            warnings.append(
+                f"Scored again with fewer rows or far fewer outliers, or from another input: "
+                f"{listed(scopes, 3)}. Their earlier scores were moved to {SUPERSEDED}/."
+            )
+        if not any(entry.size for entry in (*finished, *due.history)):
             finished.append(self.run.scores.stage_empty_file(self.run.folder))
-        renumber = self.run.job.output.rescore != "new"
-        return arrange(finished, self.run.due.history, self.run.manifest.entries, renumber)
+        renumber = job.output.rescore != "new"
+        return arrange(finished, due.history, manifest.entries, renumber, precious)
 
     def _describe_scores(self, summary: Summary, outcome: Outcome, entries: list[Entry]) -> Summary:
         job, dataset = self.run.job, self.run.scores.dataset

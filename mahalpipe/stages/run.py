@@ -1,16 +1,13 @@
 """A run's stages up to scoring, and what each leaves for the next."""
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
 
 from mahalpipe.encoding import digest
 from mahalpipe.engine import Engine
 from mahalpipe.errors import DataError, JobError
-from mahalpipe.job import Job, Source
+from mahalpipe.job import Job
 from mahalpipe.model.files import load_model
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.sources.csv_layout import Needs
 from mahalpipe.sources.dataset import Converter
 from mahalpipe.sources.units import FileUnit
 from mahalpipe.stages.csv_copies import CsvCopies, csv_needs
@@ -40,7 +37,7 @@ class Run:
         self.fitting = (fitting or job.model.mean is not None) and not job.model.path
         self.folder = OutputFolder(job.output.path or "", job.output_storage_options)
         self.started = time.perf_counter()
-        self.files_read_for_fit = 0
+        self.refitted, self.files_read_for_fit = False, 0
         self.owed_alerts: list[Summary] = []
         self.outcome: Outcome | None = None  # stays None when the scores are up to date
 
@@ -53,23 +50,23 @@ class Run:
         firsts = [listing.files[0] for listing in self.listings if listing]
         paths = [(file.store, file.path) for file in firsts]
         self.engine.work_on([*paths, (self.folder.store, self.folder.at("_state"))])
-        self.copies = CsvCopies(
-            self.engine, self.folder.cache("csv", not self.force), self.read_state()
-        )
+        self.read_state()
+        self.copies = self.csv_copies()
         self.plan_with(self.copies)
 
-    def read_state(self) -> Callable[[Source], Needs]:
-        """Reads the output and any saved model. Gives what the job needs of a CSV file."""
+    def read_state(self) -> None:
+        """Reads the output and any saved model."""
         job = self.job
         self.manifest, self.present = self.folder.published()
         if self.listings.input and job.output.rescore is None and not self.force:
-            refuse_removal(
-                self.manifest.entries, {file.scope for file in self.listings.input.files}
-            )
+            refuse_removal(self.manifest.entries, self.listings.input.files)
         if not self.fitting:
             path = job.model.path or self.folder.at("model.json")
             self.model = load_model(store_for(path, job.output_storage_options), path)
-        return csv_needs(job, None if self.fitting else self.model)
+
+    def csv_copies(self) -> CsvCopies:
+        needs = csv_needs(self.job, None if self.fitting else self.model)
+        return CsvCopies(self.engine, self.folder.cache("csv", not self.force), needs)
 
     def plan_with(self, convert: Converter) -> None:
         saved = None if self.fitting else self.model
@@ -91,9 +88,10 @@ class Run:
                 [unit.key for unit in units if empirical or not stated],
                 empirical and reference_size(self.job),
                 self.job.training.model_dump(include={"where", "window"}),
+                training.dataset.warnings,
             )
 
-    def _evaluates_training(self) -> bool:
+    def evaluates_training(self) -> bool:
         """Whether the fit should measure its own accuracy, in case scoring finds no labels."""
         training, dataset = self.planned.training, self.planned.input
         if not (training and self.job.classify):
@@ -120,9 +118,9 @@ class Run:
             return
         cache = self.folder.cache("moments", not self.force)
         self.model, self.files_read_for_fit = fit_model(
-            self.planned.training, self.engine, cache, self._evaluates_training()
+            self.planned.training, self.engine, cache, self.evaluates_training()
         )
-        self.manifest = replace(self.manifest, result_key=None)
+        self.refitted = True
 
     def plan_scoring(self) -> None:
         job, dataset = self.planned.job, self.planned.input
@@ -133,7 +131,9 @@ class Run:
         )
         kept = [(entry.key, entry.scopes) for entry in (*self.due.due, *self.due.history)]
         shown = self.job.model_dump(mode="json", exclude={"engine", "schedule"})
-        self.result_key = digest(VERSION, self.model.model_id, sorted(kept, key=str), shown)
+        self.result_key = digest(
+            VERSION, self.model.model_id, sorted(kept, key=str), shown, dataset.warnings
+        )
 
     def score(self) -> None:
         self.plan_scoring()
@@ -143,7 +143,8 @@ class Run:
     def _up_to_date(self) -> bool:
         manifest, folder = self.manifest, self.folder
         return (
-            manifest.result_key == self.result_key
+            not self.refitted
+            and manifest.result_key == self.result_key
             and all(entry.key in self.due.published for entry in manifest.entries)
             and all(folder.store.stat(folder.at(name)) for name in (*manifest.files, SUCCESS))
             and folder.summary() is not None

@@ -13,15 +13,16 @@ from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report.tally import Tally
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.units import FileUnit
+from mahalpipe.sources.units import FileUnit, scope_versions
 from mahalpipe.stages import columns, passes
 from mahalpipe.stages.scorer import Scorer
 from mahalpipe.stages.tallying import Tallier
 from mahalpipe.stages.writing import write_scores
+from mahalpipe.state.arrangement import staged_name
 from mahalpipe.state.cache import Cache
 from mahalpipe.state.folder import OutputFolder
 from mahalpipe.state.manifest import Entry
-from mahalpipe.state.reconcile import Reconciled, staged_name
+from mahalpipe.state.reconcile import Reconciled
 from mahalpipe.storage import Store
 from mahalpipe.version import NUMERICS
 
@@ -79,23 +80,20 @@ class ScoringPlan:
         spanning = [unit.key for unit in dataset.units if scorer.rule.kind in ("top", "fdr")]
         run_key = digest(NUMERICS, settings_key, model.model_id, slack, spanning)
 
-        contents: dict[str, list[str]] = {}
-        for piece in (piece for unit in dataset.units for piece in unit.pieces):
-            contents.setdefault(piece.source.file.scope, []).append(piece.identity)
-        versions = {scope: digest(identities) for scope, identities in contents.items()}
-        wanted = []
+        versions, wanted = scope_versions(dataset.units), []
         for unit in dataset.units:
             fitted = [trained.get(piece.identity) for piece in unit.pieces if scorer.membership]
             key = digest(run_key, unit.key, unit.partition, fitted if any(fitted) else None)
             scopes = {scope: versions[scope] for scope in unit.scopes}
-            wanted.append(Entry(key, settings_key, model.model_id, unit.partition, scopes))
+            files = [piece.source.file.member for piece in unit.pieces if unit.partition]
+            wanted.append(
+                Entry(key, settings_key, model.model_id, unit.partition, scopes, files=files)
+            )
         return cls(job, dataset, scorer, carried, schema, settings_key, wanted)
 
     @property
-    def unit_bytes(self) -> int:
-        added = self.schema.types[len(self.carried) :]
-        n_added = sum(max(kind.num_fields, 1) for kind in added)
-        return passes.unit_bytes(self.dataset, self.scorer.reader, n_added)
+    def added_columns(self) -> int:
+        return sum(max(kind.num_fields, 1) for kind in self.schema.types[len(self.carried) :])
 
     def run(self, engine: Engine, folder: OutputFolder, due: Reconciled, force: bool) -> Outcome:
         keys = {entry.key for entry in due.due}
@@ -113,8 +111,9 @@ class ScoringPlan:
         task = _ScoreUnit(
             tallier, self.job.output, self.carried, self.schema, folder.store, folder.path, tallies
         )
+        unit_bytes = passes.unit_bytes(self.dataset, scorer.reader, self.added_columns)
         return engine.map_reduce(
-            "Scoring", work, task, passes.merge, self.unit_bytes, scorer.shared_bytes
+            "Scoring", work, task, passes.merge, unit_bytes, scorer.shared_bytes
         )
 
     def stage_empty_file(self, folder: OutputFolder) -> Entry:

@@ -17,6 +17,7 @@ MANIFEST = "_state/manifest.json"
 JOURNAL = "_state/journal.json"
 STAGING = "_state/staging"
 SUCCESS = "scores/_SUCCESS"
+_SUMMARY_KEYS = {"format_version", "model_id", "estimator", "rank", "files"}  # tell it for ours
 
 
 class OutputFolder:
@@ -35,7 +36,7 @@ class OutputFolder:
             summary = json.loads(self.store.read(self.at("summary.json")) or "")
         except ValueError:
             return None
-        return summary if isinstance(summary, dict) and "model_id" in summary else None
+        return summary if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS else None
 
     def check_ownership(self) -> None:
         """The folder must be new, empty or ours. Reads only."""
@@ -142,7 +143,8 @@ class OutputFolder:
                         f"{self.at(source)} was removed before it could be published. Run the job "
                         "again to rebuild it."
                     ) from None
-        for folder in {name.rpartition("/")[0] for name in journal["deletions"]} - {""}:
+        vacated = (*journal["deletions"], *(source for source, _ in journal["moves"]))
+        for folder in {name.rpartition("/")[0] for name in vacated if name.startswith("scores/")}:
             store.prune(self.at(folder), self.at("scores"))
         if journal["complete"]:
             store.write(self.at(SUCCESS), b"")
