@@ -1,5 +1,7 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -7,12 +9,14 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import mahalpipe
 
 from support import B, column, gaussian, oracle, table
 
 PRECISION = np.array([[1, 0.5, 0.5], [0.5, 1, 0.5], [0.5, 0.5, 1]])
+FRAME = pd.DataFrame(gaussian(300), columns=[*"abc"])
 KINDS = {"pandas": pa.Table.to_pandas, "polars": pl.DataFrame, "arrow": lambda data: data}
 FITS = [
     *(
@@ -109,6 +113,20 @@ def test_an_empty_table_scores_as_empty(kind):
         (lambda: mahalpipe.fit(B).score(np.ones((2, 3))), "3 columns, but there are 2"),
         (lambda: mahalpipe.fit(table(B)).score(table(B[:, :1])), "no column `y`"),
         (lambda: mahalpipe.fit(B).score(B, model={"estimator": "mcd"}), "fitted with sample"),
+        (lambda: mahalpipe.fit(B).score(B, input={"null_values": {"x9": 1}}), "no column `x9`"),
+        (lambda: mahalpipe.fit(B, input={"where": "x0 > 0"}, train={}), "would ignore"),
+        (lambda: mahalpipe.fit(duckdb.sql("select 1 as x")), "convert it to pandas"),
+        (lambda: mahalpipe.fit(pl.Series([1, 2])), "not a Series"),
+        (
+            lambda: mahalpipe.distance(FRAME.iloc[0][::-1], FRAME.mean(), covariance=FRAME.cov()),
+            "`v` has a, b, c where `u` has c, b, a",
+        ),
+        (
+            lambda: mahalpipe.fit(
+                FRAME, features=[*"cba"], model={"mean": FRAME.mean(), "covariance": FRAME.cov()}
+            ),
+            "`model.mean` has a, b, c where `features` has c, b, a",
+        ),
         (lambda: mahalpipe.distance([1], [2]), "exactly one"),
         (
             lambda: mahalpipe.distance([1, 2], [2, 1], covariance=[[1, 1], [1, 1]]),
@@ -137,3 +155,54 @@ def test_all_pairs_stay_accurate_for_near_identical_points():
     covariance = np.cov(first.T)
     expected = cdist(first, second, "mahalanobis", VI=np.linalg.inv(covariance))
     assert_allclose(mahalpipe.distance(first, second, covariance=covariance), expected, rtol=1e-9)
+
+
+def test_a_saved_model_remembers_the_layout_of_its_array(tmp_path):
+    rows = FRAME.to_numpy()
+    mahalpipe.fit(rows, columns=FRAME.columns, features=[*"cab"]).save(tmp_path / "model.json")
+    scores = mahalpipe.load(tmp_path / "model.json").score(rows)
+    assert_allclose(scores["mahalanobis"] ** 2, oracle(rows))
+
+
+def test_a_filtered_array_says_which_rows_are_left():
+    rows = FRAME.to_numpy()
+    top = mahalpipe.fit(rows).score(rows, outliers={"top": 3}, output={"rows": "outliers"})
+    assert top["row"].to_list() == sorted(np.argsort(oracle(rows))[-3:])
+
+
+def test_a_model_may_be_stated_in_pandas():
+    model = mahalpipe.fit(FRAME, model={"mean": FRAME.mean(), "covariance": FRAME.cov()})
+    assert_allclose(model.score(FRAME)["mahalanobis"] ** 2, oracle(FRAME.to_numpy()))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda frame: frame.astype(">i4"),
+        lambda frame: frame.astype(">f8"),
+        lambda frame: pl.from_pandas(frame).cast(pl.Int128),
+    ],
+)
+def test_unusual_number_types_keep_their_values(convert):
+    whole = (100 * FRAME).round()
+    assert_allclose(mahalpipe.fit(convert(whole)).mean, whole.mean())
+
+
+def test_periods_can_be_groups():
+    frame = FRAME.assign(month=pd.period_range("2026-01", periods=3, freq="M").repeat(100))
+    assert_allclose(mahalpipe.fit(frame, group_by="month").mean, frame.groupby("month").mean())
+
+
+def test_scoring_keywords_are_laid_over_those_of_the_fit():
+    model = mahalpipe.fit(FRAME, outliers={"missing": "partial", "top": 1})
+    scores = model.score(FRAME.assign(a=np.nan), outliers={"alpha": 0.5})
+    assert set(scores["score_note"]) == {"partial"}
+    assert scores["is_outlier"].equals((scores["p_value"] < 0.5).astype("boolean"))
+
+
+def test_concurrent_calls_leave_the_callers_blas_threads_as_they_were():
+    model = mahalpipe.fit(FRAME)
+    with threadpool_limits(2), ThreadPoolExecutor(4) as pool:
+        before = threadpool_info()
+        list(pool.map(model.score, [FRAME] * 100))
+        assert threadpool_info() == before

@@ -389,3 +389,33 @@ def test_fit_and_score_take_paths(site):
     scores = mahalpipe.fit(site.input).score(site.input)
     assert scores["day"].to_list() == ["1"] * 5
     assert_allclose(scores["p_value"], [0.375] * 4 + [1])
+
+
+@pytest.mark.parametrize(
+    ("value", "kinds"),
+    [
+        (dt.datetime(2026, 1, 2, 3, 0, 10), [pa.timestamp("ns"), pa.timestamp("ms")]),
+        (
+            dt.datetime(2026, 1, 2, 3, 0, 0, 500_000, dt.UTC),
+            [pa.timestamp("us", "Asia/Shanghai"), pa.timestamp("ms", "UTC")],
+        ),
+        (0.1, [pa.float32(), pa.float64()]),
+        (Decimal(100), [pa.decimal128(9, 2), pa.decimal128(9, 0)]),
+    ],
+)
+def test_a_group_is_the_same_in_a_finer_type(site, value, kinds):
+    train, rows = (table(B, g=pa.array([value] * 5, kind)) for kind in kinds)
+    assert_allclose(squared(site.against(train, rows, group_by="g")), oracle(B), atol=1e-12)
+
+
+def test_long_text_among_many_columns_is_streamed(site):
+    rows = gaussian(6000, 40)
+    notes = [f"{n:08}" * 1000 for n in range(6000)]
+    site.write(table(rows, note=notes, tags=[[n] for n in range(6000)]))
+    site.write(table(rows + 1), "b.parquet")
+    scores = site.result()
+    assert scores["note"].to_pylist() == notes + [None] * 6000
+    assert scores["tags"][5999].as_py() == [5999]
+    assert_allclose(squared(scores), oracle(np.vstack([rows, rows + 1])), rtol=1e-9)
+    first = pq.read_metadata(min(site.output.glob("scores/*.parquet")))
+    assert first.row_group(0).num_rows < 3000

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mahalpipe.api.labels import require_one_order
 from mahalpipe.errors import DataError
 from mahalpipe.stats.pairwise import all_pairs, definite_factor, precision_root
 
@@ -33,6 +34,7 @@ def distance(
             "a point per row, that have the same number of features."
         )
     name, matrix = ("covariance", covariance) if precision is None else ("precision", precision)
+    require_one_order({"u": u, "v": v, name: matrix})
     try:
         factor = definite_factor(matrix, first.shape[-1])
     except ValueError as error:

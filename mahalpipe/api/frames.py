@@ -20,6 +20,8 @@ def joined(table: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Tab
         result = result if rows is None else result.take(to_arrow(rows))
         fields = pa.schema([*result.schema, *scores.schema], result.schema.metadata)
         return pa.Table.from_arrays(result.columns + scores.columns, schema=fields)
+    if kind == "numpy" and rows is not None:
+        scores = scores.add_column(0, "row", to_arrow(rows))
     frame = to_polars(scores)
     if kind == "numpy" or keep == []:
         return frame

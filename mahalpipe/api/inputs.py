@@ -15,6 +15,7 @@ from mahalpipe.sources.listing import list_files
 from mahalpipe.sources.tables import table_dataset
 from mahalpipe.sources.units import Unit
 from mahalpipe.stages.csv_copies import CsvCopies, csv_needs
+from mahalpipe.stages.failures import explained
 from mahalpipe.state.cache import Cache
 from mahalpipe.storage import Store
 
@@ -53,12 +54,16 @@ def opened(
     if not is_path(data):
         # A table is already here, so a cluster that merely happens to be active is passed over.
         scheduler = job.engine.scheduler or "threads"
-        with Engine(job.engine.model_copy(update={"scheduler": scheduler})) as engine:
+        settings = job.engine.model_copy(update={"scheduler": scheduler})
+        with explained(job), Engine(settings) as engine:
             yield table_dataset(data, source, key, array_names), engine
         return
-    with Engine(job.engine) as engine, tempfile.TemporaryDirectory(prefix="mahalpipe-") as folder:
+    scratch = tempfile.TemporaryDirectory(prefix="mahalpipe-")
+    with explained(job), scratch as folder, Engine(job.engine) as engine:
         listing = list_files(source)
         paths = [(listing.files[0].store, listing.files[0].path)]
-        engine.work_on(paths + [(Store(), folder)] * any(f.is_csv for f in listing.files))
+        if any(file.is_csv for file in listing.files):
+            paths.append((Store(), folder))
+        engine.work_on(paths)
         copies = CsvCopies(engine, Cache(Store(), folder), csv_needs(job, saved))
         yield Planner(copies).plan(listing, source, key), engine

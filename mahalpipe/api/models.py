@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from mahalpipe.api.inputs import is_path, opened, settings_for
+from mahalpipe.api.labels import require_one_order
 from mahalpipe.api.scoring import as_fitted, score_table
 from mahalpipe.encoding import plain
 from mahalpipe.errors import JobError
 from mahalpipe.job import Settings
+from mahalpipe.job.schema import RULES
 from mahalpipe.model.files import load_model, save_model
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.sources.tables import kind_of
@@ -37,7 +39,6 @@ class Model:
 
     _fitted: FittedModel
     _keywords: Mapping[str, Any] = field(default_factory=dict)  # how to score, unless told anew
-    _array_names: Sequence[str] | None = None
 
     @property
     def features(self) -> list[str]:
@@ -110,8 +111,8 @@ class Model:
         """The table with its scores: pandas, Polars or Arrow as given, and Polars for a path.
         An array gives a Polars frame of the scores alone.
 
-        Keywords are the job keys `outliers`, `output`, `input` and `engine`. Each replaces the one
-        given to `fit`.
+        Keywords are the job keys `outliers`, `output`, `input` and `engine`. They are laid over
+        those given to `fit`.
         """
         model, job, names = self._fitted, self._job(data, keywords), self._names_for(data)
         return score_table(data, job, model, names)
@@ -138,6 +139,8 @@ class Model:
 
     def _adopted(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
         given = {**self._keywords, **keywords}
+        for name in self._keywords.keys() & keywords.keys() & set(_SCORING_KEYS):
+            given[name] = _laid_over(self._keywords[name], keywords[name])
         if given.keys() & {"features", "train"}:
             raise JobError("`features` and `train` belong to the fit. Leave them out here.")
         given["model"] = {**given.get("model", {}), "path": "/"}  # as a job with a saved model
@@ -146,7 +149,7 @@ class Model:
     def _names_for(self, data: Any) -> Sequence[str] | None:
         if is_path(data) or kind_of(data) != "numpy":
             return None
-        names = self._array_names
+        names = self._fitted.training.get("array_columns")
         return names if names and (len(names),) == np.shape(data)[1:] else self.features
 
 
@@ -159,16 +162,24 @@ def fit(data: Any, *, columns: Sequence[str] | None = None, **keywords: Any) -> 
     job = settings_for(data, {"features": ["*"], **keywords})
     if job.model.path:
         raise JobError("`model.path` leaves nothing to fit. Use `mahalpipe.load`.")
+    if job.train and (job.input.where or job.input.window):
+        raise JobError("With `train`, the fit would ignore `input.where` and `input.window`.")
+    names = None if columns is None else list(map(str, columns))
     if not is_path(data) and kind_of(data) == "numpy":
-        columns = columns or _names_from_features(job, np.shape(data)[-1] if np.ndim(data) else 0)
-    elif columns:
+        names = names or _names_from_features(job, np.shape(data)[-1] if np.ndim(data) else 0)
+    elif names:
         raise JobError("`columns` names the columns of an array. Choose a table's with `features`.")
-    with opened(data, job, job.training, None, columns) as (dataset, engine):
+    with opened(data, job, job.training, None, names) as (dataset, engine):
         fitted, _ = fit_model(TrainingPlan.make(job, dataset), engine)
+    if names and names != fitted.feature_names:
+        fitted = replace(fitted, training=fitted.training | {"array_columns": names})
+    if job.model.mean is not None:
+        stated = dict(keywords["model"])
+        require_one_order({f"model.{key}": stated[key] for key in stated}, fitted.feature_names)
     kept = {key: keywords[key] for key in _SCORING_KEYS if key in keywords}
     if job.classify and job.classify.reject:
         kept["classify"] = {"label": job.classify.label, "reject": True}
-    return Model(fitted, kept, columns)
+    return Model(fitted, kept)
 
 
 def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Model:
@@ -181,6 +192,14 @@ def compare(first: Model | PathLike, second: Model | PathLike) -> dict[str, Any]
     """What `mahalpipe compare --json` shows."""
     models = (each if isinstance(each, Model) else load(each) for each in (first, second))
     return compare_models(*(model._fitted for model in models))
+
+
+def _laid_over(earlier: Any, later: Any) -> Any:
+    """Two forms of a section as one. As with `--set`, an outlier rule replaces any other."""
+    if not (isinstance(earlier, Mapping) and isinstance(later, Mapping)):
+        return later
+    dropped = RULES if any(later.get(rule) is not None for rule in RULES) else ()
+    return {**{key: value for key, value in earlier.items() if key not in dropped}, **later}
 
 
 def _location(path: PathLike) -> str:

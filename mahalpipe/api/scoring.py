@@ -45,7 +45,7 @@ def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[st
     if is_path(data):
         return frames.to_polars(scores)
     rows = None
-    if len(scores) < dataset.n_rows:
+    if dataset.where or job.output.rows == "outliers":
         rows = np.concatenate([np.zeros(0, int), *(part.rows for part in parts)])
     return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores)
 

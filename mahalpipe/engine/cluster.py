@@ -13,7 +13,7 @@ import pyarrow as pa
 from dask.task_spec import Task, TaskRef
 from distributed import Client, KilledWorker, get_worker
 
-from mahalpipe.engine.blas import single_threaded_blas
+from mahalpipe.engine.blas import limit_blas
 from mahalpipe.engine.graph import Graph
 from mahalpipe.errors import JobError, RunError
 from mahalpipe.storage import Store
@@ -77,7 +77,7 @@ class OnWorker:
     at_once: int
 
     def __call__(self, unit: Any) -> Any:
-        single_threaded_blas()
+        limit_blas()
         worker = get_worker().address
         with _slots.setdefault((worker, self.at_once), threading.Semaphore(self.at_once)):
             return self.summarise(unit)

@@ -54,6 +54,8 @@ def build_graph(
 
 
 def _summarise(summarise: _Opaque, merge: Callable[[Any, Any], Any], branch: _Opaque) -> Any:
+    """Halves as `build_graph` does, so that sharing a task changes no bit of the result."""
+
     def join(units: Sequence[Any]) -> Any:
         middle = len(units) // 2
         if not middle:

@@ -11,7 +11,7 @@ from typing import Any
 
 import dask.threaded
 
-from mahalpipe.engine.blas import single_threaded_blas
+from mahalpipe.engine.blas import limit_blas
 from mahalpipe.engine.cancellation import watch
 from mahalpipe.engine.graph import Graph
 from mahalpipe.errors import MahalpipeError, RunError
@@ -70,7 +70,7 @@ def _hooks(finished: Callable[[Any], None]) -> list[tuple[Any, ...]]:
 
 def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
-    single_threaded_blas()
+    limit_blas()
     keep_freed_memory()
 
     def exit_with_parent() -> None:

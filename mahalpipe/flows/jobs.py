@@ -19,12 +19,12 @@ from prefect.events import emit_event
 from mahalpipe.engine.progress import LoggedProgress, Progress
 from mahalpipe.errors import InputChangedError, UserError
 from mahalpipe.job import Job, load_job
+from mahalpipe.job.schema import DEFAULT_RETRIES
 from mahalpipe.report import text
 from mahalpipe.stages.pipeline import Mode, execute
 from mahalpipe.stages.summary import Summary
 
 ALERT_EVENT = "mahalpipe.alert"
-DEFAULT_RETRIES = 2
 RETRY_SECONDS: list[float] = [2, 10, 60]
 
 # The CLI's job, whose overrides may hold secrets and so must not travel as parameters.

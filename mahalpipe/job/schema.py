@@ -17,6 +17,7 @@ from pydantic import (
 
 MAX_FEATURES = 5_000
 DEFAULT_LANDMARKS = 256
+DEFAULT_RETRIES = 2
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -100,7 +101,7 @@ Share = Annotated[Number, Field(gt=0, lt=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[Whole, Field(ge=1)]
 Codes = Annotated[list[str], _one_or_many(str | float)]
-Feature = Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
+FeatureEntry = Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
 Extra = Literal[
     "mahalanobis_sq",
     "log10_p_value",
@@ -274,7 +275,9 @@ class Alerts(Section):
 class Schedule(Section):
     cron: Text = _key("When `mahalpipe serve` runs the job", ...)
     timezone: Annotated[str, AfterValidator(_timezone)] = _key("The cron's time zone", "UTC")
-    retries: Annotated[Whole, Field(le=100)] = _key("Retries after a transient failure", 2)
+    retries: Annotated[Whole, Field(le=100)] = _key(
+        "Retries after a transient failure", DEFAULT_RETRIES
+    )
 
 
 _SOURCE = _shorthand("path", str, list[str], long=Source)
@@ -286,9 +289,9 @@ class Settings(Section):
     name: Text = _key("Default: the job file's stem", "job")
     input: Annotated[Source, _SOURCE] = _section("The rows to score", Source)
     train: Annotated[Source | None, _SOURCE] = _key("The rows to fit on. Default: the input")
-    features: Annotated[list[Feature], _one_or_many(Feature), Field(max_length=MAX_FEATURES)] = (
-        _key("Column names, patterns, and {name: SQL expression}", [])
-    )
+    features: Annotated[
+        list[FeatureEntry], _one_or_many(FeatureEntry), Field(max_length=MAX_FEATURES)
+    ] = _key("Column names, patterns, and {name: SQL expression}", [])
     group_by: Names = _key("One model per value of these columns or partition keys", [])
     model: ModelSettings = _section("How the model is made", ModelSettings)
     outliers: Outliers = _section("Which rows are flagged", Outliers)

@@ -84,7 +84,7 @@ def load_model(store: Store, path: str) -> FittedModel:
     except (ValueError, KeyError, TypeError, AttributeError, zipfile.BadZipFile) as error:
         raise DataError(
             f"{path} is not a mahalpipe model, or is damaged ({type(error).__name__}: {error}). "
-            "Restore it, or fit again."
+            "A model is what `mahalpipe fit` or `run` writes: name that, or fit again."
         ) from None
     return model
 

@@ -54,7 +54,7 @@ class Catalog:
             if everywhere and not found:
                 raise DataError(
                     f"{path} has no column `{name}`, which `{key}` names and other files have. "
-                    "Add it to that file, or leave the file out."
+                    "Leave the file out or, if a pattern took the column, list the others by name."
                 )
 
     def require_number(self, name: str, key: str) -> float:

@@ -44,6 +44,12 @@ class Dataset(Generic[U]):
         """Before `where`."""
         return sum(unit.n_rows for unit in self.units)
 
+    def under(self, source: Source, key: str) -> "Dataset[U]":
+        """With the source's `where`, once the columns that it names are known to be there."""
+        for name in source.null_values if isinstance(source.null_values, dict) else ():
+            self.catalog.require(name, "null_values", everywhere=False)
+        return self.filtered_by(source.where, key)
+
     def filtered_by(self, where: str | None, key: str) -> "Dataset[U]":
         """With this condition in place of any other. `key` is `input` or `train`."""
         bound = bind(where, f"{key}.where", self.catalog, condition=True) if where else None
@@ -84,7 +90,7 @@ class Planner:
         sources = [found for found, _ in footers] if files else []
         units = split_into_units(sources, csv_types, across_scopes)
         dataset = Dataset(listing.label, catalog, units, None, listing.warnings + warnings)
-        return dataset.filtered_by(source.where, key)
+        return dataset.under(source, key)
 
     def _prune(self, files: list[SourceFile], source: Source, key: str) -> list[SourceFile]:
         from mahalpipe.sources.expressions import prunable_partitions

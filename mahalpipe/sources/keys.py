@@ -1,5 +1,7 @@
 """Group and class columns as distinct values in text, and a code per row."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 
@@ -9,13 +11,14 @@ from mahalpipe.sources.null_codes import without_codes
 from mahalpipe.stats.arrays import Ints
 
 Encoded = tuple[list[str | None], Ints]
+_TRAILING_ZEROS = re.compile(r"(?:(\.\d*[1-9])|\.)0+(?=Z?$)")
 
 
 def encode(array: pa.Array, null_codes: list[str]) -> Encoded:
     """Null, NaN and the codes for missing are all the one value None."""
     if array.null_count == len(array):
         return [None], np.zeros(len(array), np.intp)
-    coded = _dictionary_coded(array)
+    coded = _dictionary_coded(array.storage if isinstance(array, pa.ExtensionArray) else array)
     texts, indices = _texts(without_codes(coded.dictionary, null_codes)), coded.indices
     if indices.null_count:
         indices, texts = indices.cast(pa.int64()), [*texts, None]
@@ -41,14 +44,21 @@ def combine(columns: list[Encoded]) -> tuple[list[Key], Ints]:
 
 
 def _texts(values: pa.Array) -> list[str | None]:
-    if pa.types.is_floating(values.type):
+    """Spelled alike however wide or fine the type that a file stores them in."""
+    kind = values.type
+    if pa.types.is_floating(kind):
         # pandas stores whole numbers as floats once one is missing; they must still match.
-        floats = (numbers(values).astype(np.float64) + 0.0).tolist()
+        floats = [float(str(value)) + 0.0 for value in numbers(values)]
         return [None if v != v else f"{v:.0f}" if v.is_integer() else str(v) for v in floats]
+    if pa.types.is_timestamp(kind) and kind.tz:
+        values = values.cast(pa.timestamp(kind.unit, "UTC"))
     try:
-        return values.cast(pa.string()).to_pylist()
+        texts = values.cast(pa.string()).to_pylist()
     except pa.ArrowException:  # binary ids and the like
         return [None if value is None else str(value) for value in values.to_pylist()]
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return [text and _TRAILING_ZEROS.sub(r"\1", text) for text in texts]
+    return texts
 
 
 def _dictionary_coded(array: pa.Array) -> pa.DictionaryArray:

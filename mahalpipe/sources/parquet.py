@@ -30,10 +30,10 @@ class ReadRequest:
 
 def decoding_bytes(n_rows: int, batch_rows: int, request: ReadRequest) -> int:
     """What decoding a row group holds, the batch in hand included."""
-    n_columns = len(request.columns)
+    n_columns, reader_bytes = len(request.columns), min(_READER_BYTES, 32 * n_rows)
     if _by_column(n_rows, request):
-        return 8 * n_rows * n_columns + 2 * _READER_BYTES
-    return n_columns * (min(_READER_BYTES, 32 * n_rows) + 16 * min(batch_rows, _STREAMED_ROWS))
+        return 8 * n_rows * n_columns + _READER_BYTES * 2 + len(request.unsized) * reader_bytes
+    return n_columns * (reader_bytes + 16 * min(batch_rows, _STREAMED_ROWS))
 
 
 def _by_column(n_rows: int, request: ReadRequest) -> bool:
@@ -92,18 +92,25 @@ def _batch_rows(parquet: pq.ParquetFile, row_group: int, request: ReadRequest) -
 
 def _read_by_column(
     parquet: pq.ParquetFile, row_group: int, request: ReadRequest, remote: bool
-) -> list[pa.RecordBatch]:
+) -> Iterator[pa.RecordBatch]:
+    """Columns whose values may be of any length are streamed all the same."""
     n_rows = parquet.metadata.row_group(row_group).num_rows
     # Several columns to a call where calls are dear beside the rows, or can use spare cores.
     step = max((1 << 17) // max(n_rows, 1), 16 if remote else 4 if request.threads else 1)
+    sized = [name for name in request.columns if name not in request.unsized]
     columns: dict[str, pa.ChunkedArray] = {}
-    for start in range(0, len(request.columns), step):
-        part = parquet.read_row_group(
-            row_group, request.columns[start : start + step], request.threads
-        )
+    for start in range(0, len(sized), step):
+        part = parquet.read_row_group(row_group, sized[start : start + step], request.threads)
         columns |= zip(part.column_names, part.columns, strict=True)
     table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
-    return table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
+    if not request.unsized:
+        yield from table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
+        return
+    batch_rows, start = _batch_rows(parquet, row_group, request), 0
+    for batch in parquet.iter_batches(batch_rows, [row_group], request.unsized, request.threads):
+        arrays = [*table[start : start + len(batch)].columns, *batch.columns]
+        yield from pa.Table.from_arrays(arrays, [*columns, *batch.schema.names]).to_batches()
+        start += len(batch)
 
 
 def coalesced(batches: Iterable[pa.RecordBatch], batch_rows: int) -> Iterator[pa.RecordBatch]:

@@ -51,7 +51,15 @@ class TableUnit:
 def kind_of(table: Any) -> str:
     """pandas, polars, pyarrow or numpy, found without importing any of them."""
     libraries = {each.__module__.partition(".")[0] for each in type(table).__mro__}
-    return next((name for name in ("pandas", "polars", "pyarrow") if name in libraries), "numpy")
+    for name in ("pandas", "polars", "pyarrow"):
+        if name in libraries:
+            return name
+    if hasattr(table, "columns"):  # as an array it would lose its names
+        raise DataError(
+            f"A {type(table).__module__}.{type(table).__name__} is no table that mahalpipe takes. "
+            "Pass the path of its files, or convert it to pandas, Polars or Arrow."
+        )
+    return "numpy"
 
 
 def table_dataset(
@@ -77,7 +85,7 @@ def table_dataset(
         catalog = Catalog([(_LABEL, rows.schema)])
     schema = catalog.schemas[0][1]
     units = [TableUnit(rows[run], schema, run.start) for run in spans(len(rows), _UNIT_ROWS)]
-    return Dataset(_LABEL, catalog, units).filtered_by(source.where, key)
+    return Dataset(_LABEL, catalog, units).under(source, key)
 
 
 @lru_cache(maxsize=16)
@@ -116,7 +124,14 @@ def _matrix(table: Any) -> np.ndarray:
 def _from_arrow(table: Any) -> pa.Table:
     if hasattr(table, "collect"):
         raise DataError("A LazyFrame has no rows yet. Collect it, or pass the path of its files.")
-    return table.to_arrow() if kind_of(table) == "polars" else pa.table(table)
+    if kind_of(table) != "polars":
+        return pa.table(table)
+    import polars as pl
+
+    if isinstance(table, pl.Series):
+        raise DataError("Expected a DataFrame, not a Series. Pass `series.to_frame()`.")
+    # Arrow has no 128-bit integers.
+    return table.cast({pl.Int128: pl.Decimal(38, 0), pl.UInt128: pl.Decimal(38, 0)}).to_arrow()
 
 
 def _from_pandas(frame: Any) -> pa.Table:
@@ -126,8 +141,10 @@ def _from_pandas(frame: Any) -> pa.Table:
     columns = []
     for _, series in frame.items():
         try:
-            plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf"
-            columns.append(to_arrow(series.to_numpy()) if plain else pa.array(series))
+            if isinstance(kind := series.dtype, np.dtype) and kind.kind in "iuf":
+                columns.append(to_arrow(series.to_numpy().astype(kind.type, copy=False)))
+            else:
+                columns.append(pa.array(series))
         except pa.ArrowException:  # mixed Python objects: fine to carry, and no use as a feature
             columns.append(pa.array(series.astype(str).where(series.notna())))
     return pa.Table.from_arrays(columns, names=[str(name) for name in frame.columns])

@@ -13,8 +13,8 @@ from mahalpipe.sources.units import FileUnit, scope_versions
 from mahalpipe.stages.census import stack_bytes
 from mahalpipe.stages.columns import SCORE_COLUMNS, carried_names
 from mahalpipe.stages.csv_copies import CsvPreviews
+from mahalpipe.stages.failures import explained
 from mahalpipe.stages.passes import unit_bytes
-from mahalpipe.stages.pipeline import explained
 from mahalpipe.stages.run import Run
 from mahalpipe.state.reconcile import changed_scopes, following_moves
 

@@ -29,7 +29,9 @@ def require_classes(training: Training, classify: Classify) -> None:
             f"{training.plan.dataset.label}. Label rows of a second class, or remove `classify`."
         )
     if isinstance(classify.priors, dict):
-        for name in classify.priors.keys() - set(names):
+        if (
+            name := next((each for each in classify.priors if each not in names), None)
+        ) is not None:
             raise JobError(
                 f"`classify.priors` names `{name}`, which is not a class of `{classify.label}` in "
                 f"the training rows. {nearest(name, names)}"
@@ -185,8 +187,10 @@ def _read(inputs: _Inputs, probes: list[svm.Probe], seed: int, rows: Selection) 
 def _flat_warning(training: Training, decision_variance: Floats) -> list[str]:
     flat = np.zeros(len(training.census.keys), bool)
     flat[svm.positives(len(flat))] = decision_variance < 1e-6
+    if not flat.any():
+        return []
     return [
         f"No plane sets these classes apart from the rest, so the linear SVM has next to nothing "
         f"to predict them by: {key_names(training, flat)}. Try `priors: equal`, `kernel: rbf` or "
         "`method: mahalanobis`."
-    ] * bool(flat.any())
+    ]

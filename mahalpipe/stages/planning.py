@@ -66,6 +66,4 @@ def plan_job(job: Job, listings: Listings, saved: FittedModel | None, convert: C
         carried_schema(catalog, carried_names(catalog, settings))
         for name in settings.group_by:
             catalog.require_key(name, "group_by")
-        for name in job.input.null_values if isinstance(job.input.null_values, dict) else ():
-            catalog.require(name, "null_values")
     return Plan(settings, dataset, training)

@@ -24,6 +24,8 @@ from mahalpipe.stats.selection import PValueCounts, Top
 if TYPE_CHECKING:
     from mahalpipe.sources.expressions import Expression
 
+NO_LABEL = -2
+
 
 class Rule(NamedTuple):
     kind: str  # alpha, distance, fdr or top
@@ -40,7 +42,7 @@ class Verdict:
     is_outlier: Mask  # False for a row that was not scored
     scored: Mask | None  # None when every row was
     fitted: Mask | None
-    labels: Ints | None  # true class codes: -1 for one that the model lacks, -2 for none
+    labels: Ints | None  # true class codes: -1 for one that the model lacks, or `NO_LABEL`
 
     @property
     def noteworthy(self) -> Mask:
@@ -159,7 +161,9 @@ class Scorer:
             groups = model.codes_of(keys)[codes]
         elif self.label:
             keys, codes = batch.keys([self.label])
-            labels = np.where([key == (None,) for key in keys], -2, model.codes_of(keys))[codes]
+            labels = np.where([key == (None,) for key in keys], NO_LABEL, model.codes_of(keys))[
+                codes
+            ]
         scores = score_rows(
             model, batch.features, groups, self.missing == "partial", self.posteriors
         )

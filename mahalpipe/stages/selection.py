@@ -96,7 +96,8 @@ class Selector:
 
 def _check_weights(batch: Batch, name: str) -> None:
     weights = batch.numbers(name)
-    for row in np.flatnonzero((weights < 0) | ~np.isfinite(weights))[:1]:
+    if (wrong := (weights < 0) | ~np.isfinite(weights)).any():
+        row = int(wrong.argmax())
         found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
         raise DataError(
             f"{batch.place(row)}: the weight `{name}` is {found}. Weights must be zero or more. "

@@ -11,7 +11,7 @@ from mahalpipe.report.plane import Plane
 from mahalpipe.report.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
 from mahalpipe.sources.batches import Batch
 from mahalpipe.stages.evaluation import confusion_counts
-from mahalpipe.stages.scorer import Scorer, Verdict
+from mahalpipe.stages.scorer import NO_LABEL, Scorer, Verdict
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Floats, Ints, select, stacked
 from mahalpipe.stats.counts import Counts, log_bins
@@ -57,7 +57,8 @@ class Tallier:
         confusion = Counts.empty()
         if verdict.labels is not None:
             true = verdict.labels[scored]
-            confusion = confusion_counts(true[true != -2], codes[true != -2], len(model.keys))
+            known = true != NO_LABEL
+            confusion = confusion_counts(true[known], codes[known], len(model.keys))
 
         # Only a row that beats the leaders so far is worth describing.
         floor = tally.leaders[-1]["mahalanobis"] if len(tally.leaders) == LEADERS else -1
@@ -84,7 +85,7 @@ class Tallier:
         lots = sampling.uniform(sampling.stream(batch.locate(0)), np.arange(2 * size))
         edges = np.arange(size + 1) * len(batch) // size
         rows = edges[:-1] + (lots[:size] * np.diff(edges)).astype(int)
-        labels = np.full(size, -2) if verdict.labels is None else verdict.labels[rows]
+        labels = np.full(size, NO_LABEL) if verdict.labels is None else verdict.labels[rows]
         priority, points = lots[size:] * size / len(batch), self._points(verdict, rows)[1]
         sample = np.vstack(
             [priority, points, verdict.is_outlier[rows], labels, verdict.scores.codes[rows]]

@@ -62,15 +62,17 @@ class TrainingPlan:
                     f"The label `{label}` is {label_type} in {dataset.label}. Labels must be text, "
                     "integers or booleans, and some must not be null."
                 )
-        null_values = job.training.null_values
-        for name in null_values if isinstance(null_values, dict) else ():
-            catalog.require(name, "null_values")
 
         features = resolve_features(job.features, catalog, {label, weights, *job.group_by})
         selector = Selector.for_job(job, [feature.name for feature in features])
         others = [weights] if weights else []
         reader = Reader.for_catalog(
-            catalog, features, [null_values], dataset.where, selector.key_columns, others
+            catalog,
+            features,
+            [job.training.null_values],
+            dataset.where,
+            selector.key_columns,
+            others,
         )
         return cls(job, dataset, features, selector, reader, label_type)
 

@@ -36,7 +36,8 @@ def _refuse_collapse(training: Training) -> None:
     near, far = (halves.take(np.arange(side, 2 * len(groups), 2)) for side in (0, 1))
     tiny = diagonals(near.scatter)[:, 0] < 1e-8 * moments.scatter[groups, pairs[0], pairs[0]]
     unrelated = np.abs(correlation(near.scatter)[:, 0, 1]) < PERFECT
-    for at in np.flatnonzero(tiny & unrelated & diagonals(near.scatter).any(axis=1))[:1]:
+    if (collapsed := tiny & unrelated & diagonals(near.scatter).any(axis=1)).any():
+        at = collapsed.argmax()
         name, key = training.plan.features[pairs[0, at]].name, training.census.keys[groups[at]]
         raise DataError(
             f"{training.plan.dataset.label}: {far.count[at]:,.0f} row(s)"

@@ -1,0 +1,41 @@
+"""What a caller is told when a run fails."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mahalpipe.errors import MahalpipeError, RunError
+from mahalpipe.job import Job, Settings
+
+
+@contextmanager
+def explained(job: Settings) -> Iterator[None]:
+    """Any failure becomes one of ours, with no secret in its message."""
+    try:
+        yield
+    except Exception as error:
+        ours = isinstance(error, MahalpipeError)
+        message = original = str(error) if ours else f"{type(error).__name__}: {error}"
+        options = [
+            job.input.storage_options,
+            job.training.storage_options,
+            job.output.storage_options,
+        ]
+        for secret in (text for each in options for text in _secrets(each or {})):
+            message = message.replace(secret, "***")
+        if message != original:
+            raise (type(error) if ours else RunError)(message) from None
+        if ours:
+            raise
+        kept = " Finished work is kept: remove the cause and run it again." * isinstance(job, Job)
+        raise RunError(f"The run failed ({message}).{kept}") from error
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif len(str(value)) > 5 and any(
+            word in key.lower() for word in ("key", "secret", "token", "pass")
+        ):
+            yield str(value)
