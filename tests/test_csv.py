@@ -232,3 +232,8 @@ def test_files_of_one_name_size_and_time_are_told_apart(site):
 def test_totals_are_found_in_columns_that_only_expressions_use(site):
     site.write(CLEAN + "Total,,10,9.375,5101.5\n", "a.csv")
     site.refuses("line 7: this row holds the totals", features=[{"a": "temp"}, {"b": "n * n"}])
+
+
+def test_a_pattern_passes_over_dates_with_points(site):
+    site.write("day;x;y\n" + "".join(f"0{n}.03.2026;{n},5;{n * n}\n" for n in range(1, 6)), "a.csv")
+    assert site.run(features=["*"])["features"] == ["x", "y"]

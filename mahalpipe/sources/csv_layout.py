@@ -20,7 +20,10 @@ from mahalpipe.sources.listing import SourceFile
 HEADER_WITHIN_ROWS = 100
 _SAMPLE_ROWS = 1_000
 _HEAD_CHARACTERS = 1 << 21
-_NUMBER = re.compile(r"[-+\u2212]?[\d.,' \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)?|true|false", re.I)
+# In any country's spelling, but not a date such as 01.03.2026.
+_NUMBER = re.compile(
+    r"(?!.*\.\d\d?\.)[-+\u2212]?[\d.,' \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)?|true|false", re.I
+)
 
 
 @dataclass(frozen=True)
