@@ -48,19 +48,21 @@ class Store:
         """The files at any depth, by relative path, in the subfolders that `enter` accepts."""
         found: dict[str, Stat] = {}
 
-        def visit(path: str, prefix: str, above: frozenset[str]) -> None:
+        def visit(path: str, prefix: str, above: tuple[str, ...]) -> None:
+            """`above` is the real path of each folder on the way here, so that a loop ends."""
             with os.scandir(path) as entries:
                 for entry in entries:
                     if not entry.is_dir():
                         # A dangling link is listed, so that reading it fails by name.
                         found[prefix + entry.name] = self.stat(entry.path) or Stat(0, "")
                     elif enter(prefix + entry.name):
-                        real = os.path.realpath(entry.path)
+                        real = os.path.join(above[-1], entry.name)
+                        real = os.path.realpath(real) if entry.is_symlink() else real
                         if real not in above:
-                            visit(entry.path, f"{prefix}{entry.name}/", above | {real})
+                            visit(entry.path, f"{prefix}{entry.name}/", (*above, real))
 
         if self.is_folder(folder):
-            visit(folder, "", frozenset([os.path.realpath(folder)]))
+            visit(folder, "", (os.path.realpath(folder),))
         return found
 
     def canonical(self, path: str) -> str:
