@@ -127,6 +127,7 @@ def test_an_empty_table_scores_as_empty(kind):
             ),
             "`model.mean` has a, b, c where `features` has c, b, a",
         ),
+        (lambda: mahalpipe.run({"model": {"mean": FRAME.mean()}}), "lose its labels"),
         (lambda: mahalpipe.distance([1], [2]), "exactly one"),
         (
             lambda: mahalpipe.distance([1, 2], [2, 1], covariance=[[1, 1], [1, 1]]),

@@ -103,6 +103,8 @@ def test_markers_are_missing_values(site, marker):
         (CLEAN + ",Sum,,9.375,\n,Max,,7,\n,Min,,-2.25,\n", "line 7: this row holds the totals"),
         (CLEAN + ",Max,,7,\n,Total:,,9.375,5101.5\n", "line 8: this row holds the totals"),
         (CLEAN + ",Average,,1.875,1020.3\n", "line 7: this row holds the totals or the averages"),
+        (CLEAN + ",Mean:,,1.9,\n", "line 7: this row holds"),
+        (CLEAN + ",Total,,9.375,\n" + ",Max,,7,\n" * 5, "line 7: this row holds"),
         (CLEAN + "Total,5\n", "line 7: 2 cells, but the header has 5"),
         (CLEAN.replace("c,2", "c,d,2"), "line 4: 6 cells"),
         ('temp,flow rate,note\n1,2,a\n3,1,"open\n4,4,b\n', "line 3: a quote is not closed"),
@@ -237,3 +239,38 @@ def test_totals_are_found_in_columns_that_only_expressions_use(site):
 def test_a_pattern_passes_over_dates_with_points(site):
     site.write("day;x;y\n" + "".join(f"0{n}.03.2026;{n},5;{n * n}\n" for n in range(1, 6)), "a.csv")
     assert site.run(features=["*"])["features"] == ["x", "y"]
+
+
+def test_a_text_cell_rewritten_at_the_same_size_and_time_is_noticed(site):
+    for name in "bc":
+        os.utime(site.write(f"x,y,n\n1,2,a\n2,1,a\n4,4,a\n0,3,{name}\n", "a.csv"), ns=(0, 1))
+        assert site.result()["n"][3].as_py() == name
+
+
+def test_a_category_called_average_is_data(site):
+    lines = (
+        f"{['Good', 'Average'][n % 2]},{x / 99},{y / 99}\n"
+        for n, (x, y) in enumerate(gaussian(40, 2))
+    )
+    site.write("rating,x,y\n" + "".join(lines), "a.csv")
+    assert len(site.result()) == 40
+
+
+@pytest.mark.parametrize(
+    ("head", "pattern", "features"),
+    [("Year,2026\nx,y", "*", ["x", "y"]), ("Na,K", "N*", ["Na"])],
+)
+def test_a_pattern_finds_an_unusual_header(site, head, pattern, features):
+    site.write(f"{head}\n1,2\n2,1\n4,4\n0,3\n", "a.csv")
+    assert site.run(features=[pattern])["features"] == features
+
+
+def test_where_may_compare_a_column_of_numbers_and_words_as_text(site):
+    site.write("x,y,c\n1,2,1\n2,1,1\n4,4,1\n0,3,A\n5,5,-\n", "a.csv")
+    assert site.result(input={"where": "c <> '-'"})["c"].to_pylist() == [*"111A"]
+
+
+def test_none_among_numbered_labels_is_no_label(site):
+    lines = (f"{x},{y},{[1, 2, None][n % 3]}\n" for n, (x, y) in enumerate(gaussian(30, 2)))
+    site.write("x,y,kind\n" + "".join(lines), "a.csv")
+    assert site.result(classify={"label": "kind"})["kind"].to_pylist() == [1, 2, None] * 10

@@ -280,12 +280,18 @@ def test_text_beside_a_number_is_read_as_a_number(site, in_folders, where, month
         ("north", "key = 1", "`key` as a number, which 'north' cannot be.*quotes"),
         ("2026-03-05", "key > 2026-03-01", "'2026-03-05' cannot be.*quotes"),
         ("1234567890123456789", "key = 1234567890123456790", "long ids"),
+        ("06", "key IN (6, '09')", "numbers and text"),
         ("06", "substr(key, 1, 2) = 6", "compares text with a number"),
     ],
 )
 def test_text_that_is_no_number_is_not_compared_with_one(site, value, where, message):
     site.write(B, f"key={value}/a.parquet")
     site.refuses(message, input={"where": where})
+
+
+def test_pruning_reads_partition_values_as_the_whole_condition_does(site):
+    site.write(B, "a=9/b=10/a.parquet")
+    assert len(site.result(input={"where": "a < b AND a > 0 AND b > 0"})) == 5
 
 
 def test_expression_features_are_saved_with_the_model(site):
@@ -400,6 +406,8 @@ def test_fit_and_score_take_paths(site):
             [pa.timestamp("us", "Asia/Shanghai"), pa.timestamp("ms", "UTC")],
         ),
         (0.1, [pa.float32(), pa.float64()]),
+        (float(np.float32(0.1)), [pa.float32(), pa.float64()]),
+        (2**30, [pa.int64(), pa.float64()]),
         (Decimal(100), [pa.decimal128(9, 2), pa.decimal128(9, 0)]),
     ],
 )

@@ -187,6 +187,46 @@ def test_under_new_a_folder_that_expires_file_by_file_loses_no_history(site):
     assert superseded_ids(site) == list(range(100, 150))
 
 
+@pytest.mark.parametrize("sizes", [(50, 50), (20, 80)])
+def test_under_new_a_rolling_folder_loses_no_history(site, sizes):
+    add_day(site, 1, "a.parquet", range(sizes[0]))
+    site.run(**NEW)
+    (site.input / "day=1/a.parquet").unlink()
+    add_day(site, 1, "b.parquet", range(sizes[0], 100))
+    assert superseded_ids(site) == []
+    kept = site.result(**NEW)["id"].to_pylist()
+    assert superseded_ids(site) + kept == list(range(100, 200))
+
+
+def test_under_new_a_file_that_grows_leaves_no_copies(site):
+    for n_rows in (30, 60, 100):
+        add_day(site, 1, rows=range(n_rows))
+        assert len(site.result(**NEW)) == n_rows
+    assert superseded_ids(site) == []
+
+
+def test_under_new_a_setting_does_not_rescore_csv_history(site):
+    site.write(table(gaussian(50), id=range(50)).to_pandas().to_csv(index=False), "d=1/a.csv")
+    site.run(**NEW)
+    site.result(features=["x", "y"], output={"rescore": "new", "keep": ["id"]})
+    assert work(site.summary) == (1, 0) and site.warned("other settings")
+
+
+def test_under_new_history_is_not_mixed_with_another_layout(site):
+    path = site.write(gaussian(50))
+    site.run(**NEW)
+    (site.input / "d=1").mkdir()
+    path.rename(site.input / "d=1/a.parquet")
+    site.refuses("other keys.*new `output`", **NEW)
+
+
+def test_one_of_two_files_of_one_name_is_missed(site):
+    add_day(site, 1, "x/a.parquet"), add_day(site, 1, "y/a.parquet")
+    site.run()
+    (site.input / "day=1/y/a.parquet").unlink()
+    site.refuses("input is gone")
+
+
 def test_under_new_a_fault_that_the_baseline_has_absorbed_stays_on_record(site):
     add_day(site, 1)
     site.write(table(gaussian(100, seed=2) + 9, id=range(200, 300)), "day=2/a.parquet")

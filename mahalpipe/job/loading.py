@@ -33,7 +33,12 @@ def load_job(job: JobLike, overrides: Sequence[str] = ()) -> Job:
     if isinstance(job, Job):
         origin, tree = job.origin, _plain(job)
     elif isinstance(job, Mapping):
-        tree = _plain(job)
+        tree, model = _plain(job), job.get("model")
+        if isinstance(model, Mapping) and any(hasattr(v, "to_numpy") for v in model.values()):
+            raise JobError(
+                "A job's `model` is matched to `features` by position, and would lose its labels. "
+                "State it in lists or arrays, in the order of `features`."
+            )
     else:
         origin = os.fspath(job)
         tree, lines = _read(Path(job))

@@ -24,11 +24,12 @@ class Tally:
     confusion: Counts
     sample: Floats  # (6, n_rows): the rows of least priority
     leaders: list[dict[str, Any]]  # the farthest outliers, farthest first
+    checksum: int  # of the features, where it is asked for
 
     @classmethod
     def empty(cls) -> "Tally":
         none = Counts.empty()
-        return cls(none, none, none, none, none, np.zeros((6, 0)), [])
+        return cls(none, none, none, none, none, np.zeros((6, 0)), [], 0)
 
     @classmethod
     def from_stored(cls, values: dict[str, Any]) -> "Tally":
@@ -49,6 +50,7 @@ class Tally:
             self.confusion.merge(later.confusion),
             sample,
             farthest(self.leaders + later.leaders, LEADERS),
+            (self.checksum + later.checksum) % 2**64,
         )
 
 

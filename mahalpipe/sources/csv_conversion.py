@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from mahalpipe.encoding import digest
 from mahalpipe.errors import DataError
 from mahalpipe.job.schema import Csv
 from mahalpipe.sources import csv_values
 from mahalpipe.sources.arrow import filtered
 from mahalpipe.sources.csv_layout import Needs, find_layout, open_bytes, open_text, wrong_encoding
 from mahalpipe.sources.csv_totals import Totals
-from mahalpipe.sources.footers import check_unchanged, reading
+from mahalpipe.sources.footers import check_unchanged, end_checksum, reading
 from mahalpipe.sources.listing import SourceFile
 
 _BLOCK_BYTES = 1 << 21  # the reader keeps a few dozen blocks in hand
@@ -53,7 +54,9 @@ def convert_csv(
             if pending:
                 writer.write_table(pa.Table.from_batches(pending))
             conversion.refuse_totals()
-            writer.add_key_value_metadata({"mahalpipe.csv": json.dumps(conversion.notes())})
+            source = [end_checksum(file), digest(needs, settings.model_dump())]
+            notes = {"mahalpipe.csv": conversion.notes(), "mahalpipe.source": source}
+            writer.add_key_value_metadata({key: json.dumps(each) for key, each in notes.items()})
     check_unchanged(file)
 
 
@@ -87,7 +90,6 @@ class _Conversion:
             "unused": [name for name in self.layout.unnamed if self.kinds.get(name) == "empty"],
             "blank": self.blank_rows,
             "marked_labels": self.marked_labels,
-            "sums": self.totals.sums.tolist(),  # so that the footer changes with the values
         }
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
@@ -154,7 +156,7 @@ class _Conversion:
     def _text(self, cells: pa.Array, name: str) -> pa.Array:
         markers = csv_values.MARKERS
         if name == self.needs.label:
-            markers, filled = self.needs.label_markers, csv_values.cleaned(cells, [""])
+            markers, filled = self.layout.label_markers, csv_values.cleaned(cells, [""])
             cells = csv_values.cleaned(cells, markers)
             self.marked_labels += cells.null_count - filled.null_count
         kind = csv_values.lossless_kind(cells, self.kinds[name], self.mark or ".", markers)

@@ -31,7 +31,8 @@ class Needs:
     """What a job asks of a CSV file's columns."""
 
     numbers: tuple[str, ...]  # features, their patterns, and the weight
-    computed: tuple[str, ...] = ()  # used in expressions
+    computed: tuple[str, ...] = ()  # used in derived features
+    filtered: tuple[str, ...] = ()  # used in `where`
     keys: tuple[str, ...] = ()  # groups
     label: str | None = None
     others: tuple[str, ...] = ()
@@ -42,7 +43,7 @@ class Needs:
     @property
     def names(self) -> list[str]:
         label = [self.label] if self.label else []
-        return [*self.numbers, *self.computed, *self.keys, *label, *self.others]
+        return [*self.numbers, *self.computed, *self.filtered, *self.keys, *label, *self.others]
 
     def codes(self, name: str) -> list[str]:
         """Those that are text. One that is a number is found once the cells are numbers."""
@@ -50,12 +51,6 @@ class Needs:
             each.get(name, []) if isinstance(each, dict) else each for each in self.null_values
         )
         return [code for codes in lists for code in codes if _value(code) is None]
-
-    @property
-    def label_markers(self) -> list[str]:
-        """`None` is a likely class. `NA` is one too if `null_values` says what means no label."""
-        stated = any(isinstance(each, dict) and self.label in each for each in self.null_values)
-        return [""] if stated else [marker for marker in MARKERS if marker != "none"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +61,7 @@ class Layout:
     unnamed: list[str]
     numeric: list[str]  # the columns that must hold numbers
     computed: list[str]  # those of them that only expressions use, and that may be long integers
+    label_markers: list[str]  # what means that a row has no label
 
 
 def _value(text: str) -> float | None:
@@ -117,22 +113,24 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
 
     specific = [pattern for pattern in patterns if pattern.strip("*?")]
 
-    def is_wanted(cell: str, patterns: list[str]) -> bool:
+    def is_wanted(cell: str, wildcards: bool) -> bool:
         name = folded(cell)
-        if name in spellings or name in MARKERS or _NUMBER.fullmatch(cell.strip()):
+        if name in spellings or not name or _NUMBER.fullmatch(cell.strip()):
             return name in spellings
-        return any(fnmatchcase(name, pattern) for pattern in patterns)
+        usable = patterns if wildcards and name not in MARKERS else specific
+        return any(fnmatchcase(name, pattern) for pattern in usable)
 
     candidates: list[tuple[tuple[int, ...], str, list[tuple[int, list[str]]], int]] = []
     for separator in settings.separator or ",;\t|":
-        rows, usable = list(islice(_records(head, separator), _SAMPLE_ROWS)), patterns
+        rows, below_data = list(islice(_records(head, separator), _SAMPLE_ROWS)), False
         widths = Counter(len(cells) for _, cells in rows)
         for place, (_, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
             usual = widths[len(cells)] * 2 > len(rows)
-            fit = (sum(is_wanted(cell, usable) for cell in cells), usual, len(cells))
+            # Below what may be data, `*` would take a row with some stray text for the header.
+            wildcards = not (below_data and _may_be_data(cells))
+            fit = (sum(is_wanted(cell, wildcards) for cell in cells), usual, len(cells))
             candidates.append(((*fit, widths[len(cells)], -place), separator, rows, place))
-            if usual and _may_be_data(cells):
-                usable = specific  # `*` would take any stray text below for a name
+            below_data = below_data or (usual and _may_be_data(cells))
     if not candidates:
         raise DataError(f"{file.path} is empty: it has no header row. Remove it.")
     best, separator, rows, place = max(candidates, key=lambda candidate: candidate[0])
@@ -162,7 +160,18 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
             "header row or, if this is one, list its names in `features`."
         )
     computed = [name for name in numeric if not _is_feature(name, needs)]
-    return Layout(separator, line, names, [n for n in names if n not in columns], numeric, computed)
+    unnamed = [name for name in names if name not in columns]
+    markers = _label_markers(columns.get(needs.label or "", []), needs)
+    return Layout(separator, line, names, unnamed, numeric, computed, markers)
+
+
+def _label_markers(cells: list[str], needs: Needs) -> list[str]:
+    """Among words, `None` is a likely class. So is `NA`, if `null_values` says what is none."""
+    if any(isinstance(each, dict) and needs.label in each for each in needs.null_values):
+        return [""]
+    values = [cell for cell in cells if cell.lower() not in MARKERS]
+    numbered = values and all(map(_NUMBER.fullmatch, values))
+    return [marker for marker in MARKERS if numbered or marker != "none"]
 
 
 def _may_be_data(cells: list[str]) -> bool:
@@ -214,15 +223,17 @@ def _is_numeric(name: str, cells: list[str], needs: Needs) -> bool:
         return True
     if name in needs.keys or name == needs.label:
         return False
-    if not (name in needs.computed or _is_feature(name, needs)):
+    in_expression = name in needs.computed or name in needs.filtered
+    if not (in_expression or _is_feature(name, needs)):
         return False
     missing = {*MARKERS, *map(str.lower, needs.codes(name))}
     values = [cell for cell in cells if cell.lower() not in missing]
-    if name in needs.computed or needs.exploring:
+    if in_expression or needs.exploring:
         if any(re.match(r"0\d", cell) for cell in values):
             return False
-    else:
-        values = [cell.strip("%$€£¥ ") for cell in values]
-    # A dash or a question mark stands for a value of either kind.
-    values = [cell for cell in values if re.search(r"\w", cell)] or values
-    return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in values) >= len(values)
+    else:  # 12% is a number in disguise, and a dash stands for a value of either kind
+        values = [cell.strip("%$€£¥ ") for cell in values if re.search(r"\w", cell)] or values
+    n_numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in values)
+    if name in needs.computed or _is_feature(name, needs):
+        return 2 * n_numbers >= len(values)
+    return n_numbers == len(values)

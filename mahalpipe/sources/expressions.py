@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice, product
+from operator import and_
 
 import polars as pl
 import pyarrow as pa
@@ -34,6 +36,10 @@ def parse(text: str, key: str) -> pl.Expr:
     # Checked before parsing, because Polars opens the files that a subquery names as it parses.
     if _BEYOND_THE_ROW.search(_QUOTED.sub("", text)):
         raise _not_row_wise(text, key)
+    masked = _QUOTED.sub(lambda found: "'" * found[0].startswith("'"), text)
+    for items in re.findall(r"(?i)\bin\s*\(([^()]*)\)", masked):
+        if "'" in items and re.search(r"(^|,)\s*[-+.]?\d", items):  # Polars would make all text
+            raise JobError(f"`{key}` ({text}) has a list of numbers and text. Quote all or none.")
     try:
         return pl.sql_expr(text)
     except pl.exceptions.PolarsError as error:
@@ -121,17 +127,19 @@ def prunable_partitions(
         names = list(dict.fromkeys(part.meta.root_names()))
         if not names or any(name not in values or name in coded for name in names):
             continue
+        # The rest of the condition may decide between text and numbers, so both must fail.
+        verdicts = []
         for choice in product(*[(pl.String(), pl.Float64())] * len(names)):
-            if _compares_text_with_number(part, dict(zip(names, choice, strict=True))):
+            schema = dict(zip(names, choice, strict=True))
+            if _compares_text_with_number(part, schema):
                 continue
             # Where no reading works, nothing is pruned, and binding reports the fault.
             with suppress(pl.exceptions.PolarsError):
-                frame = pl.DataFrame(
-                    [_read(values[n], k, text) for n, k in zip(names, choice, strict=True)]
-                )
+                frame = pl.DataFrame([_read(values[n], kind, text) for n, kind in schema.items()])
                 if part.meta.is_row_separable(schema=frame.schema):
-                    failing |= frame.select(part.not_().fill_null(True)).to_series()
-                break
+                    verdicts.append(frame.select(part.not_().fill_null(True)).to_series())
+        if verdicts:
+            failing |= reduce(and_, verdicts)
     return failing.to_list()
 
 

@@ -1,5 +1,6 @@
 """What a Parquet file says of itself, without decoding any data."""
 
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,8 @@ class ParquetSource:
 
     file: SourceFile
     stored: SourceFile
-    checksum: int  # of the footer: tells a rewrite that kept the size and the time
+    checksum: int  # of the file's end: tells a rewrite that kept the size and the time
+    conversion: str  # a hash of the settings that a CSV file was read with
     row_groups: tuple[tuple[int, int], ...]  # rows, and bytes before compression
 
     @property
@@ -62,6 +64,12 @@ def check_unchanged(file: SourceFile) -> None:
         raise InputChangedError(f"{file.path} changed during the run. Run the job again.")
 
 
+def end_checksum(file: SourceFile) -> int:
+    """For a file with no footer."""
+    with reading(file):
+        return zlib.crc32(file.store.read_end(file.path, file.stat.size, _FIRST_READ))
+
+
 def footer_bytes(store: Store, path: str, size: int) -> bytes | None:
     """None unless the file ends as Parquet does."""
     end = store.read_end(path, size, _FIRST_READ) if size else b""
@@ -85,10 +93,12 @@ def read_footer(file: SourceFile, stored: SourceFile) -> tuple[ParquetSource, pa
         groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
     for key in partition_values(file.partition).keys() & set(schema.names):
         _check_single_valued(file, key, groups)
-    # A converted CSV file says in its footer what types its text columns could have.
-    schema = schema.with_metadata(metadata.metadata) if file.is_csv else schema.remove_metadata()
+    checksum, conversion, schema = zlib.crc32(footer), "", schema.remove_metadata()
+    if file.is_csv:  # its copy says where it came from, and what types its text could have
+        checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
+        schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})
     sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
-    return ParquetSource(file, stored, zlib.crc32(footer), sizes), schema
+    return ParquetSource(file, stored, checksum, conversion, sizes), schema
 
 
 def _check_single_valued(file: SourceFile, key: str, groups: list[pq.RowGroupMetaData]) -> None:

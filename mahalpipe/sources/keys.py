@@ -47,9 +47,7 @@ def _texts(values: pa.Array) -> list[str | None]:
     """Spelled alike however wide or fine the type that a file stores them in."""
     kind = values.type
     if pa.types.is_floating(kind):
-        # pandas stores whole numbers as floats once one is missing; they must still match.
-        floats = [float(str(value)) + 0.0 for value in numbers(values)]
-        return [None if v != v else f"{v:.0f}" if v.is_integer() else str(v) for v in floats]
+        return list(map(_float_text, numbers(values).astype(np.float64).tolist()))
     if pa.types.is_timestamp(kind) and kind.tz:
         values = values.cast(pa.timestamp(kind.unit, "UTC"))
     try:
@@ -59,6 +57,13 @@ def _texts(values: pa.Array) -> list[str | None]:
     if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
         return [text and _TRAILING_ZEROS.sub(r"\1", text) for text in texts]
     return texts
+
+
+def _float_text(value: float) -> str | None:
+    if value.is_integer():  # pandas stores whole numbers as floats once one is missing
+        return str(int(value))
+    single = np.float32(value)  # 0.1 is one key as a float32, widened or not, and as a float64
+    return None if value != value else str(single if float(single) == value else value)
 
 
 def _dictionary_coded(array: pa.Array) -> pa.DictionaryArray:

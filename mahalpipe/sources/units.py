@@ -100,7 +100,9 @@ def split_into_units(
         pieces = [piece for source in folder for piece in _split(source)]
         packs = _pack(pieces) if len(folder) > PACK_ABOVE_FILES else ([each] for each in pieces)
         for pack in packs:
-            key = digest([(each.name, each.identity, each.first_row, each.n_rows) for each in pack])
+            key = digest(
+                [(p.name, p.identity, p.source.conversion, p.first_row, p.n_rows) for p in pack]
+            )
             units.append(FileUnit(tuple(pack), sum(each.n_rows for each in pack), key, csv_types))
     return units
 

@@ -1,6 +1,5 @@
 """Each CSV file of a job is converted to Parquet once, and the copy kept in the output."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.sources.csv_layout import Needs
-from mahalpipe.sources.footers import reading
+from mahalpipe.sources.footers import end_checksum
 from mahalpipe.sources.listing import SourceFile
 from mahalpipe.state.cache import Cache
 from mahalpipe.storage import Stat, Store
@@ -34,17 +33,13 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
                 codes.append(saved.settings["null_values"])
         coded = (name for each in codes if isinstance(each, dict) for name in each)
         texts = [text for entry in entries if isinstance(entry, dict) for text in entry.values()]
-        computed: list[str] = []
-        for text in filter(None, [*texts, job.input.where, job.training.where]):
-            from mahalpipe.sources.expressions import column_names
-
-            computed += column_names(text, "where or features")
         keep = job.output.keep
         return Needs(
             numbers=tuple(
                 filter(None, [*(e for e in entries if isinstance(e, str)), job.model.weights])
             ),
-            computed=tuple(computed),
+            computed=_columns_in(texts),
+            filtered=_columns_in([job.input.where, job.training.where]),
             keys=tuple(groups),
             label=label,
             others=(*(() if keep == "all" else keep), *coded),
@@ -53,6 +48,14 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
         )
 
     return needs
+
+
+def _columns_in(expressions: Sequence[str | None]) -> tuple[str, ...]:
+    if not any(expressions):
+        return ()
+    from mahalpipe.sources.expressions import column_names
+
+    return tuple(n for text in expressions if text for n in column_names(text, "where or features"))
 
 
 class CsvCopies:
@@ -69,7 +72,7 @@ class CsvCopies:
 
     def keys(self, files: list[SourceFile], source: Source) -> list[str]:
         settings = digest(NUMERICS, self.needs(source), (source.csv or Csv()).model_dump())
-        return [digest(settings, file.path, file.stat, _end_checksum(file)) for file in files]
+        return [digest(settings, file.path, file.stat, end_checksum(file)) for file in files]
 
     def find(self, file: SourceFile, key: str) -> SourceFile | None:
         stat = self.cache.store.stat(_copy_path(self.cache, key))
@@ -108,12 +111,6 @@ class CsvPreviews:
                 self.used = True
             found.append(copy)
         return found
-
-
-def _end_checksum(file: SourceFile) -> int:
-    """Stands in for a footer's: it tells a rewrite that kept the size and the time."""
-    with reading(file):
-        return zlib.crc32(file.store.read_end(file.path, file.stat.size, 16_384))
 
 
 def _copy_path(cache: Cache, key: str) -> str:

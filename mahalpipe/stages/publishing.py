@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from mahalpipe.encoding import digest, indented, plain
+from mahalpipe.encoding import indented, plain
 from mahalpipe.errors import listed
 from mahalpipe.model.files import model_files
 from mahalpipe.sources.dataset import file_names
@@ -63,15 +63,9 @@ class Publisher:
         summary["seconds"] = round(time.perf_counter() - self.run.started, 3)
         files["summary.json"] = _json(summary)
         deletions += [name for name in manifest.files if name not in files and name not in stay]
-        scored = self.run.outcome is not None
+        result_key = self.run.result_key if self.run.outcome else None
         following = Manifest(
-            entries,
-            [*files, *stay],
-            self.run.fit_key,
-            model.model_id,
-            self.run.trained,
-            result_key=self.run.result_key if scored else None,
-            input_key=digest(self.run.job.input.path) if scored else manifest.input_key,
+            entries, [*files, *stay], self.run.fit_key, model.model_id, self.run.trained, result_key
         )
         self.summary = summary
         self.run.folder.commit(following, files, moves, deletions)
@@ -80,12 +74,11 @@ class Publisher:
     def _arrange(self, outcome: Outcome, warnings: list[str]) -> Arrangement:
         job, due, manifest = self.run.job, self.run.due, self.run.manifest
         finished = [unit.entry for unit in outcome.units]
-        other_input = manifest.input_key not in (None, digest(job.input.path))
-        if precious := irreplaceable(finished, due.replaced, other_input):
+        if precious := irreplaceable(finished, due.replaced):
             scopes = sorted({scope for entry in precious for scope in entry.scopes})
             warnings.append(
-                f"Scored again with fewer rows or far fewer outliers, or from another input: "
-                f"{listed(scopes, 3)}. Their earlier scores were moved to {SUPERSEDED}/."
+                f"The new scores of {listed(scopes, 3)} may lack rows or outliers that the earlier "
+                f"ones had, so those were moved to {SUPERSEDED}/."
             )
         if not any(entry.size for entry in (*finished, *due.history)):
             finished.append(self.run.scores.stage_empty_file(self.run.folder))

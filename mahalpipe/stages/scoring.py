@@ -74,21 +74,24 @@ class ScoringPlan:
 
         judging = (scorer.rule, job.outliers.p_values, scorer.missing, scorer.reject, scorer.label)
         layout = (job.output.rows, [(field.name, str(field.type)) for field in fields])
-        settings_key = digest(judging, layout, scorer.reader.fingerprint)
+        settings_key = digest(
+            judging, layout, scorer.reader.fingerprint, job.input.model_dump(include={"csv"})
+        )
         slack = scorer.model.gaussians.slack if model.gaussians.constraints else None
         # A cutoff that spans the whole input ties each unit's scores to every other unit.
         spanning = [unit.key for unit in dataset.units if scorer.rule.kind in ("top", "fdr")]
         run_key = digest(NUMERICS, settings_key, model.model_id, slack, spanning)
 
-        versions, wanted = scope_versions(dataset.units), []
+        versions, origin, wanted = scope_versions(dataset.units), digest(job.input.path), []
         for unit in dataset.units:
             fitted = [trained.get(piece.identity) for piece in unit.pieces if scorer.membership]
             key = digest(run_key, unit.key, unit.partition, fitted if any(fitted) else None)
             scopes = {scope: versions[scope] for scope in unit.scopes}
-            files = [piece.source.file.member for piece in unit.pieces if unit.partition]
-            wanted.append(
-                Entry(key, settings_key, model.model_id, unit.partition, scopes, files=files)
-            )
+            files = [
+                p.source.file.member for p in unit.pieces if unit.partition and not p.first_row
+            ]
+            entry = Entry(key, settings_key, model.model_id, unit.partition, scopes)
+            wanted.append(replace(entry, files=files, origin=origin))
         return cls(job, dataset, scorer, carried, schema, settings_key, wanted)
 
     @property
@@ -106,7 +109,8 @@ class ScoringPlan:
             return Outcome([], Tally.empty())
         scorer = self.scorer.with_cutoff(engine, self.dataset)
         scorer = replace(scorer, reader=passes.tuned(scorer.reader, engine, len(work)))
-        tallier = Tallier.make(scorer, self.carried, sum(each.unit.n_rows for each in work))
+        n_rows = sum(each.unit.n_rows for each in work)
+        tallier = Tallier.make(scorer, self.carried, n_rows, self.job.output.rescore == "new")
         tallies = folder.cache("tallies", trusted=not force)
         task = _ScoreUnit(
             tallier, self.job.output, self.carried, self.schema, folder.store, folder.path, tallies
@@ -185,4 +189,4 @@ def _counted(entry: Entry, tally: Tally) -> Entry:
     rows, scored, outliers = (
         int(c.counts.sum()) for c in (tally.notes, tally.scored, tally.outliers)
     )
-    return replace(entry, rows=rows, scored=scored, outliers=outliers)
+    return replace(entry, rows=rows, scored=scored, outliers=outliers, checksum=tally.checksum)

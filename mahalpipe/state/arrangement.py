@@ -56,25 +56,32 @@ def arrange(
     return Arrangement(entries, moves, [path for path in old if path not in staying])
 
 
-def irreplaceable(
-    finished: Sequence[Entry], replaced: Sequence[Entry], other_input: bool
-) -> list[Entry]:
-    """The history that new scores for the same folders or files would not make up for: they have
-    fewer rows, have lost most of the outliers, or come from another input."""
-    rows, outliers = Counter[str](), Counter[str]()
+def irreplaceable(finished: Sequence[Entry], replaced: Sequence[Entry]) -> list[Entry]:
+    """The history that the new scores of the same folders or files do not make up for."""
+    successors: dict[str, list[Entry]] = {}
     for entry in finished:
         for scope in entry.scopes:
-            rows[scope] += entry.rows
-            outliers[scope] += entry.outliers
+            successors.setdefault(scope, []).append(entry)
     by_scopes: dict[tuple[str, ...], list[Entry]] = {}
     for entry in replaced:
         by_scopes.setdefault(tuple(entry.scopes), []).append(entry)
 
     current, lost = {entry.key for entry in finished}, []
     for scopes, old in by_scopes.items():
-        shrunk = sum(rows[scope] for scope in scopes) < sum(entry.rows for entry in old)
-        # Ten more, so that the chance outliers of a quiet folder do not count.
-        calmed = 2 * sum(outliers[s] for s in scopes) + 10 < sum(entry.outliers for entry in old)
-        if scopes and (shrunk or calmed or other_input):
+        if not _makes_up_for([new for scope in scopes for new in successors[scope]], old):
             lost += [entry for entry in old if entry.path and entry.key not in current]
     return lost
+
+
+def _makes_up_for(new: Sequence[Entry], old: Sequence[Entry]) -> bool:
+    def gain(name: str) -> int:
+        return sum(getattr(e, name) for e in new) - sum(getattr(e, name) for e in old)
+
+    if all(entry.scopes.items() <= old[0].scopes.items() for entry in new):
+        return True  # the very same files
+    same_rows = not gain("rows") and not gain("checksum") % 2**64
+    gone = Counter(n for e in old for n in e.files) - Counter(n for e in new for n in e.files)
+    grown = gain("rows") > 0 and not gone and new[0].origin == old[0].origin
+    # Ten more than half, so that the chance outliers of a quiet folder do not count.
+    calmed = -gain("outliers") > sum(entry.outliers for entry in new) + 10
+    return (same_rows or grown) and not calmed

@@ -29,7 +29,9 @@ class Entry:
     outliers: int = 0
     size: int = 0  # of its file; zero when it had no rows to write
     path: str | None = None  # under scores/, once published
-    files: list[str] = field(default_factory=list)  # in a partition folder: those it came from
+    files: list[str] = field(default_factory=list)  # of its partition folder, that start in it
+    origin: str = ""  # a hash of the input's paths
+    checksum: int = 0  # of its rows' features, in any order; zero unless under `rescore: new`
 
     def footer_metadata(self) -> dict[str, str]:
         """Kept in the score file too, so that a lost manifest can be rebuilt."""
@@ -44,7 +46,6 @@ class Manifest:
     model_id: str | None = None
     trained: dict[str, str] = field(default_factory=dict)  # training files: identity to name
     result_key: str | None = None  # of all that summary.json and the report describe
-    input_key: str | None = None  # of the paths that were last scored
 
     def to_bytes(self) -> bytes:
         return seal({"format_version": FORMAT_VERSION, **field_values(self)}, "manifest")

@@ -1,10 +1,12 @@
 """Which published scores stay and which units must be scored: the rules of `output.rescore`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mahalpipe.errors import JobError, listed
 from mahalpipe.sources.listing import SourceFile
+from mahalpipe.sources.partitions import partition_values
 from mahalpipe.state.manifest import Entry
 from mahalpipe.storage import Stat
 
@@ -23,11 +25,21 @@ def refuse_removal(existing: Sequence[Entry], files: Sequence[SourceFile]) -> No
     and `window` narrow it: what they leave out can be scored again."""
     written = [entry for entry in existing if entry.path]
     gone = {scope for entry in written for scope in entry.scopes} - {file.scope for file in files}
-    members = {name for entry in written if gone.isdisjoint(entry.scopes) for name in entry.files}
-    if gone := gone | (members - {file.member for file in files}):
+    members = Counter(name for e in written if gone.isdisjoint(e.scopes) for name in e.files)
+    if gone := gone | set(members - Counter(file.member for file in files)):
         raise JobError(
             f"The output holds scores whose input is gone: {listed(sorted(gone), 4)}. Set "
             "`output.rescore: all` to remove them, or `new` to keep them (--force chooses `all`)."
+        )
+
+
+def _require_one_layout(entries: Sequence[Entry]) -> None:
+    layouts = {tuple(partition_values(entry.partition)): entry.partition for entry in entries}
+    if len(layouts) > 1:
+        old, *_, new = (f"`{folder}/`" if folder else "none" for folder in layouts.values())
+        raise JobError(
+            f"The input's partition folders ({new}) have other keys than those of the scores that "
+            f"`rescore: new` keeps ({old}), so rows would appear twice. Choose a new `output`."
         )
 
 
@@ -81,6 +93,7 @@ def reconcile(
         return Reconciled(list(wanted), published, [], [], [])
 
     versions = {scope: version for entry in wanted for scope, version in entry.scopes.items()}
+    _require_one_layout([*(e for e in existing if e.scopes and e.path in present), *wanted[:1]])
     existing = following_moves(existing, versions)
     redo = changed_scopes(existing, versions, present, force)
     due = [e for e in wanted if e.key in published or not redo.isdisjoint(e.scopes)]
