@@ -137,7 +137,10 @@ class ObjectStore(Store):
 
         try:
             # fsspec keeps one client per set of options, so this is a look-up.
-            return fsspec.filesystem("s3", **{**self._options, "use_listings_cache": False})
+            fs = fsspec.filesystem("s3", **{**self._options, "use_listings_cache": False})
+            return fs.s3 and fs  # making the client is what checks the options
+        except TypeError as error:
+            raise JobError(f"s3fs refuses `storage_options` ({error}). Correct them.") from None
         except ImportError:
             raise JobError(
                 "s3:// paths need s3fs. Install mahalpipe with its `s3` extra."
@@ -202,6 +205,9 @@ class ObjectStore(Store):
             self.fs.pipe_file(path, data, mode="create")
         except FileExistsError:
             return False
+        except FileNotFoundError:
+            bucket = "/".join(path.split("/")[:3])
+            raise JobError(f"{bucket} does not exist. Create it, or change `output`.") from None
         return True
 
     def move(self, source: str, target: str) -> None:

@@ -83,6 +83,25 @@ def test_csv_and_globs_on_s3(site, bucket):
     assert read_scores(download())["x"].to_pylist() == [1.5, 2, 4, 0]
 
 
+def test_mistakes_in_s3_settings_are_named(site, bucket):
+    _, keys, _ = bucket
+    source = keys["input"]
+    site.refuses("s3://absent does not exist", input=source, output="s3://absent/out")
+    options = source["storage_options"] | {"endpoint": "x"}
+    site.refuses("`storage_options`.*endpoint", input=source | {"storage_options": options})
+    doubled = source | {"path": source["path"].replace("/in", "//in//")}
+    assert site.run(input=doubled)["rows"]["scored"] == 80_200
+
+
+@pytest.mark.parametrize("typed", ["storage_options: {key: a, secret:%s}", "secret:%s"])
+def test_a_secret_typed_without_its_space_is_not_quoted(site, typed):
+    job = site.root / "job.yaml"
+    job.write_text(f"input: {{path: s3://b/in, {typed % SECRET}}}\nfeatures: x\noutput: out")
+    with pytest.raises(mahalpipe.JobError, match=r"line 1.*space after") as failure:
+        mahalpipe.load_job(job)
+    assert SECRET not in str(failure.value)
+
+
 def test_an_interrupted_commit_on_s3_is_finished(site, bucket, monkeypatch):
     _, keys, download = bucket
     move, calls = ObjectStore.move, itertools.count()

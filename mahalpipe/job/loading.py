@@ -157,7 +157,7 @@ def _resolve(tree: dict[str, Any], folder: Path, origin: str, from_here: set[Any
             return Path(os.path.normpath(base.resolve() / Path(text).expanduser())).as_posix()
         if not text.startswith("s3://"):
             raise JobError(f"{origin}: {text.partition(':')[0]}:// is not a path or an s3:// URL.")
-        return text.rstrip("/")
+        return re.sub(r"(?<!^s3:)/{2,}", "/", text).rstrip("/")
 
     for name in ("input", "train", "output", "model", "engine"):
         section, base = tree.get(name), Path() if name in from_here else folder
@@ -197,8 +197,9 @@ def _describe(section: type[BaseModel], problem: Any) -> tuple[KeyPath, str]:
     path: KeyPath = ()
     for part in problem["loc"]:
         if problem["type"] == "extra_forbidden" and part not in section.model_fields:
-            key = ".".join(map(str, (*path, part)))
-            return (*path, part), f"unknown key `{key}`. {_suggest(section, str(part))}"
+            name, colon, _ = str(part).partition(":")  # what follows may be a secret
+            advice = "Put a space after the colon." if colon else _suggest(section, name)
+            return (*path, part), f"unknown key `{'.'.join(map(str, (*path, name)))}`. {advice}"
         if part in section.model_fields:
             path = (*path, part)
             section = _section_of(section, part) or section

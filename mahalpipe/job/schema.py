@@ -78,6 +78,16 @@ def _components(value: float) -> float:
     return value
 
 
+def _options(options: dict[str, Any]) -> dict[str, Any]:
+    """YAML reads `{secret:xyz}` as one key, which the client's error would then quote."""
+    for key, value in options.items():
+        if value is None and not str(key).isidentifier():
+            raise ValueError("expected `name: value` entries, with a space after each colon")
+        if isinstance(value, dict):
+            _options(value)
+    return options
+
+
 def _shorthand(key: str, *short: Any, long: Any) -> BeforeValidator:
     """Lets a section be written as just the value of its main key."""
 
@@ -101,6 +111,7 @@ Share = Annotated[Number, Field(gt=0, lt=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[Whole, Field(ge=1)]
 Codes = Annotated[list[str], _one_or_many(str | float)]
+StorageOptions = Annotated[dict[str, Any], AfterValidator(_options)]
 FeatureEntry = Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
 Extra = Literal[
     "mahalanobis_sq",
@@ -155,7 +166,7 @@ class Source(Section):
     null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
     window: Window | None = _key("Only the latest partitions")
     csv: Csv | None = _key("How to read CSV, where the file leaves it open")
-    storage_options: dict[str, Any] | None = _storage_options()
+    storage_options: StorageOptions | None = _storage_options()
 
 
 class PcaSettings(Section):
@@ -244,7 +255,7 @@ class Output(Section):
     prefix: str = _key("Put before each added column's name", "")
     rescore: Literal["all", "new"] | None = _key("`all` mirrors the input; `new` keeps history")
     report: bool = _key("Write report.html", True)
-    storage_options: dict[str, Any] | None = _storage_options()
+    storage_options: StorageOptions | None = _storage_options()
 
     @property
     def has_class_extras(self) -> bool:
