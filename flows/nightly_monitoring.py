@@ -15,6 +15,7 @@ from prefect import flow, get_run_logger, task
 from prefect.events import emit_event
 
 DRIFT_EVENT = "mahalpipe.drift"
+FALSE_ALARMS = 0.001  # per partition: the mean of a few rows moves far by chance alone
 
 
 def condition_for(partition: str) -> str:
@@ -36,21 +37,42 @@ def compare_with_baseline(job: str, partition: str) -> dict[str, Any] | None:
     conditions = [
         f"({text})" for text in (source.where, partition and condition_for(partition)) if text
     ]
+    fitted = baseline.summary["settings"]
+    weights = fitted["model.weights"] if settings.training.path == source.path else None
     try:
         latest = mahalpipe.fit(
             source.path,
             features=baseline.feature_entries,
+            group_by=fitted["group_by"],
+            model={"estimator": fitted["model.estimator"], "weights": weights},
             input={
                 "where": " AND ".join(conditions) or None,
-                "null_values": baseline.summary["settings"]["null_values"],
+                "null_values": fitted["null_values"],
                 "csv": source.csv,
                 "storage_options": source.storage_options,
             },
         )
-    except mahalpipe.DataError as error:  # such as too few rows; its scores stand all the same
+    except mahalpipe.UserError as error:  # such as too few rows; its scores stand all the same
         get_run_logger().warning("%s was not compared: %s", partition, error)
         return None
     return mahalpipe.compare(baseline, latest)
+
+
+def drifts(comparison: dict[str, Any], limit: float) -> list[dict[str, Any]]:
+    """Group by group where there are groups, since a change in their mix is no drift."""
+    whole = {
+        "group": None,
+        "mahalanobis": comparison["mahalanobis"],
+        "p_value": comparison["hotelling"]["p_value"],
+        "features": [each["feature"] for each in comparison["features"][:3]],
+    }
+    parts = comparison["groups"] or [whole]
+    chance = FALSE_ALARMS / len(parts)
+    return [
+        each
+        for each in parts
+        if float(each["mahalanobis"]) > limit and float(each["p_value"] or 0) < chance
+    ]
 
 
 @flow(name="nightly-monitoring")
@@ -62,10 +84,10 @@ def nightly_monitoring(job: str, drift_limit: float = 0.5, newest: int = 50) -> 
     for scored in summary["partitions"][-newest:]:
         partition = scored["partition"]
         comparison = compare_with_baseline(job, partition)
-        if comparison and float(comparison["mahalanobis"]) > drift_limit:
-            moved = [each["feature"] for each in comparison["features"][:3]]
-            drifted[partition] = {"mahalanobis": comparison["mahalanobis"], "features": moved}
-            get_run_logger().warning("%s has drifted, most in %s", partition, ", ".join(moved))
+        if comparison and (found := drifts(comparison, drift_limit)):
+            drifted[partition] = found[:20]
+            moved = ", ".join(found[0]["features"])
+            get_run_logger().warning("%s has drifted, most in %s", partition, moved)
     if drifted:
         resource = {"prefect.resource.id": f"mahalpipe.job.{summary['name']}"}
         emit_event(DRIFT_EVENT, resource, payload={"partitions": drifted})

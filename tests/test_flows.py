@@ -154,13 +154,24 @@ def test_nightly_monitoring_scores_what_is_new_and_raises_events(server, site):
     assert nightly(job) == {"alerts": [], "drifted": {}}
     site.write(gaussian(2000, seed=1) + np.array([0, 4, 0]), "day=2/site=o'hare/a.parquet")
     found = nightly(job)
-    assert found["drifted"]["day=2/site=o'hare"]["features"][0] == "y"
+    assert found["drifted"]["day=2/site=o'hare"][0]["features"][0] == "y"
     [alert] = events(server, flows.ALERT_EVENT)
     assert alert["resource"]["prefect.resource.id"] == "mahalpipe.job.pumps"
     assert alert["payload"]["alerts"] == found["alerts"] != []
     assert list(events(server, "mahalpipe.drift")[0]["payload"]["partitions"]) == [
         "day=2/site=o'hare"
     ]
+
+
+def test_nightly_monitoring_judges_groups_apart_from_their_mix(server, site):
+    nightly = runpy.run_path(ROOT / "flows/nightly_monitoring.py")["nightly_monitoring"]
+    for day, sizes, shift in [(1, [500, 500], 0), (2, [900, 5], 0), (3, [500, 500], 3)]:
+        pump = np.repeat([0, 1], sizes)
+        rows = gaussian(len(pump), seed=day) + np.outer(pump, [100, shift, 0])
+        site.write(table(rows, pump=pump), f"day={day}/a.parquet")
+    job = site.job_file(group_by="pump", train={"where": "day = 1"}, output={"rescore": "new"})
+    [(partition, [drift])] = nightly(str(job))["drifted"].items()
+    assert (partition, drift["group"], drift["features"][0]) == ("day=3", "1", "y")
 
 
 @pytest.mark.parametrize("name", ["live/model.json", "live"])

@@ -118,3 +118,8 @@ def comparison_lines(found: Result) -> Iterator[str]:
         for each in found["features"]
     ]
     yield from _table(["feature", "first mean", "second mean", "shift in sd", "share"], rows)
+    if rows := [
+        [each["group"], number(each["mahalanobis"]), number(each["p_value"]), each["features"][0]]
+        for each in found["groups"]
+    ]:
+        yield from _table(["group", "distance", "p", "moved most"], rows)

@@ -8,11 +8,12 @@ import numpy as np
 from mahalpipe.encoding import plain
 from mahalpipe.errors import DataError, listed
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.stats.comparison import compare
+from mahalpipe.stats.comparison import compare, compare_groups
 
 
 def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
-    """Features are matched by name. Groups or classes are taken together."""
+    """Features are matched by name. Groups or classes are taken together, and groups also one
+    by one where both models have the same `group_by`."""
     if differing := set(first.features) ^ set(second.features):
         raise DataError(
             f"The models differ in their features: {listed(sorted({f.name for f in differing}))}. "
@@ -53,5 +54,32 @@ def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
             },
             "bhattacharyya": found.bhattacharyya,
             "features": features,
+            "groups": _groups(first, second, order) if first.group_by == second.group_by else [],
         }
     )
+
+
+def _groups(first: FittedModel, second: FittedModel, order: list[int]) -> list[dict[str, Any]]:
+    """Those that both models have, the surest to have moved first."""
+    codes = first.codes_of(list(second.keys))
+    if not (first.group_by and (shared := codes >= 0).any()):
+        return []
+    codes, later = codes[shared], second.gaussians
+    counts, names = later.count[shared], first.feature_names
+    with np.errstate(all="ignore"):
+        distances, p_values, moved = compare_groups(
+            first.for_input(later.resolution[order]).gaussians,
+            codes,
+            later.mean[shared][:, order],
+            counts,
+        )
+    return [
+        {
+            "group": first.key_name(codes[at]),
+            "rows": [first.gaussians.count[codes[at]], counts[at]],
+            "mahalanobis": distances[at],
+            "p_value": p_values[at],
+            "features": [names[place] for place in moved[at]],
+        }
+        for at in np.lexsort((-distances, p_values))
+    ]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, diagonals, ratio
+from mahalpipe.stats.arrays import Floats, Ints, diagonals, ratio
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.reasons import leading_reasons
 from mahalpipe.stats.tails import exact_tail
@@ -33,10 +33,7 @@ def compare(first: Gaussians, second: Gaussians) -> Comparison:
 
     pooled, halfway, other = blend(counts - 1), blend(np.ones(2)), second.mean.T
     squared, rank = pooled.squared_distance(other), int(pooled.factor.rank[0])
-    t_squared = squared * counts.prod() / counts.sum()
-    # T^2 has the law of a new row's distance from a mean that is known exactly.
-    known = np.array([1e18])
-    p_value = exact_tail(t_squared, rank, known, dof, np.zeros(1, bool))[0]
+    t_squared, p_value = _hotelling(squared, counts[:1], counts[1:], rank, dof)
 
     unit = halfway.factor.sd[0]
     bhattacharyya = np.inf
@@ -52,8 +49,31 @@ def compare(first: Gaussians, second: Gaussians) -> Comparison:
         float(np.sqrt(squared[0])),
         rank,
         float(t_squared[0]),
-        float(p_value),
+        float(p_value[0]),
         float(bhattacharyya),
         shift,
         share,
     )
+
+
+def compare_groups(
+    first: Gaussians, codes: Ints, means: Floats, counts: Floats
+) -> tuple[Floats, Floats, Ints]:
+    """For later `means` of the groups `codes`, each under its covariance in `first`: the distance,
+    its p-value, and the features that moved most."""
+    squared, entries = first.squared_distance(means.T, codes), first.entries(codes)
+    rank = first.factor.rank[entries]
+    p_values = _hotelling(squared, first.count[codes], counts, rank, first.dof[entries])[1]
+    return np.sqrt(squared), p_values, leading_reasons(first, means.T, codes).feature
+
+
+def _hotelling(
+    squared: Floats, first: Floats, second: Floats, rank: Ints | int, dof: Floats
+) -> tuple[Floats, Floats]:
+    """T^2 and its p-value, for means of `first` and `second` rows.
+
+    T^2 has the law of a new row's distance from a mean that is known exactly.
+    """
+    t_squared = squared * first * second / (first + second)
+    known, new = np.full(len(squared), 1e18), np.zeros(len(squared), bool)
+    return t_squared, np.where(dof >= rank, exact_tail(t_squared, rank, known, dof, new), np.nan)
