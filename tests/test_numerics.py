@@ -159,7 +159,7 @@ def test_no_complete_row_is_an_error_with_the_counts(site):
 def test_wild_rows_that_collapse_the_rank_stop_the_fit(site, n_wild, group_by):
     rows = np.vstack([gaussian(40_000), np.full((n_wild, 3), 1e12)])
     site.write(table(rows, g=np.arange(len(rows)) % 50))
-    site.refuses(r"1e\+12.*null_values.*mcd", group_by=group_by)
+    site.refuses(r"1e\+12.*null_values.*" + ("where" if group_by else "mcd"), group_by=group_by)
     assert column(site.result(model={"estimator": "mcd"}), "is_outlier")[-1]
 
 

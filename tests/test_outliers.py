@@ -110,6 +110,41 @@ def test_empirical_p_values_hold_on_skewed_data(site):
     assert stats.kstest(column(scores, "p_value"), "uniform").statistic < 0.01
 
 
+def test_empirical_p_values_hold_for_new_and_fitted_rows_of_small_groups(site):
+    train, rows = (table(gaussian(40_000, seed=s), g=np.arange(40_000) % 2000) for s in (0, 1))
+    keys = {"group_by": "g", "outliers": {"p_values": "empirical"}}
+    assert abs(column(site.against(train, rows, **keys), "is_outlier").mean() - 0.01) < 0.003
+    assert_share(column(site.result(**keys), "is_outlier"), 0.01)
+    assert_share(column(mahalpipe.fit(rows, **keys).score(rows), "is_outlier"), 0.01)
+    site.result(model={"estimator": "oas"}, **keys)
+    assert site.warned("`empirical` flags more than alpha")
+
+
+def test_fdr_says_when_empirical_p_values_cannot_reach_it(site):
+    rows = np.vstack([gaussian(5000, seed=1), [[99, 0, 0]]])
+    site.against(gaussian(1000), rows, outliers={"p_values": "empirical", "fdr": 0.05})
+    assert site.summary["outliers"] == 0 and site.warned("`fdr` flags no row here unless 100")
+
+
+def test_a_fitted_row_that_holds_all_the_scatter_has_a_finite_log_p_value(site):
+    scores = site.result(
+        np.vstack([gaussian(50), [1e12, 10, 10]]), output={"extra": "log10_p_value"}
+    )
+    assert -1000 < column(scores, "log10_p_value")[-1] < -100
+
+
+def test_broken_constraints_are_not_taken_for_skew(site):
+    train, rows = gaussian(2000) * [1, 1, 0], gaussian(2000, seed=1) * [1, 1, 0]
+    rows[:500, 2] = 1
+    site.against(train, rows)
+    assert site.summary["outliers"] > 500 and not site.warned("skewed")
+
+
+def test_weights_that_sum_to_one_are_explained(site):
+    site.write(table(gaussian(100), w=np.full(100, 0.01)))
+    site.refuses("scale the weights up", model={"weights": "w"})
+
+
 def test_empirical_says_when_the_training_set_is_too_small_to_flag(site):
     site.result(gaussian(50), outliers={"p_values": "empirical"})
     assert site.warned("no empirical p-value can fall below")
@@ -152,6 +187,14 @@ def test_reasons_allow_for_correlation(site):
     assert site.summary["leading_outliers"][0]["reasons"] == scores["reasons"][0].as_py()
 
 
+@pytest.mark.parametrize("fill", [9.97e36, 1e300])
+def test_reasons_name_a_fill_value_and_what_was_expected_in_its_place(site, fill):
+    model = {"mean": [0, 0], "covariance": [[1, 0.9], [0.9, 1]]}
+    scores = site.result(np.array([[1.0, fill]]), model=model, output={"extra": ["reasons"]})
+    leading = scores["reasons"][0].as_py()[0]
+    assert (leading["feature"], leading["expected"]) == ("y", pytest.approx(0.9))
+
+
 def test_rows_outliers_keeps_unscored_rows_and_an_empty_result_is_one_file(site):
     rows = np.vstack([gaussian(1000), [99, 0, 0], [np.nan, 0, 0]])
     site.split(table(rows, id=np.arange(1002)), 3)
@@ -182,3 +225,19 @@ def test_compare_matches_the_textbook():
     assert found["features"][0]["feature"] == "y"
     with pytest.raises(mahalpipe.DataError, match="differ in their features: z"):
         mahalpipe.compare(mahalpipe.fit(table(first)), mahalpipe.fit(table(first[:, :2])))
+
+
+def test_compare_finds_the_group_that_moved():
+    groups = np.arange(300) % 3
+    first = gaussian(300) + 100 * groups[:, None]
+    second = gaussian(300, seed=1) + 100 * groups[:, None] + np.outer(groups == 1, [0, 0, 2])
+    found = mahalpipe.compare(
+        mahalpipe.fit(table(first, g=groups), group_by="g"),
+        mahalpipe.fit(table(second, g=groups + 5 * (groups == 0)), group_by="g", features=[*"zxy"]),
+    )
+    moved, still = found["groups"]
+    distance = oracle(first[groups == 1], second[groups == 1].mean(axis=0, keepdims=True))[0]
+    assert (moved["group"], moved["features"][0], moved["rows"]) == ("1", "z", [100, 100])
+    assert_allclose(moved["mahalanobis"] ** 2, distance)
+    assert_allclose(moved["p_value"], stats.f.sf(distance * 50 * 97 / (99 * 3), 3, 97))
+    assert still["group"] == "2" and still["p_value"] > 0.01

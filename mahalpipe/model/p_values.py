@@ -27,9 +27,11 @@ class Law:
         plain = (
             model.settings["model.estimator"] == "sample" and not model.settings["model.weights"]
         )
-        if setting == "exact" or (setting == "auto" and plain and model.classifier is None):
+        # Fitted rows lie nearer than new ones. Ranked by their exact p-values, they are alike.
+        by_size = setting == "empirical" or (setting == "auto" and model.classifier is None)
+        if setting == "exact" or (by_size and plain):
             exact = np.isfinite(dof) & (dof > gaussians.factor.rank)
-        if setting == "auto":
+        if by_size:
             exact &= count < EXACT_BELOW_ROWS_PER_FEATURE * len(model.features)
         return cls(exact, count, dof, model.reference if setting == "empirical" else None)
 

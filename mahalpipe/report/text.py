@@ -91,7 +91,7 @@ def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         )
         yield "Outliers", f"{summary['outliers']:,} ({rate}) at {rule_text(summary)}"
     work = f"{files['read_for_fit']:,} read for the fit, {files['scored']:,} scored"
-    idle = not (files["read_for_fit"] or files["scored"])
+    idle = not (files["read_for_fit"] or files["scored"] or summary.get("partitions"))
     yield (
         "Files",
         f"{files['total']:,}: {'all up to date' if idle else work}, in {summary['seconds']:.1f} s",

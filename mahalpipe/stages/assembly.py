@@ -51,10 +51,12 @@ def require_enough_rows(training: Training, pooled: Gaussians) -> None:
     needs_rows = plan.job.model.estimator in ("sample", "mcd") and pooled.dof[0] <= rank
     if needs_rows or not (rank or pooled.dof[0]):
         weighed = " by weight" * bool(plan.job.model.weights)
+        advice = "Add rows, use fewer features, or set `model.estimator: oas`"
+        if n_rows < training.census.n_fitted:
+            advice = "A weight counts rows, so scale the weights up to a mean of 1"
         raise DataError(
             f"{plan.dataset.label} has too few rows: {n_rows:,.10g} complete{weighed}{within}, but "
-            f"{n_features} features need at least {n_features + n_groups + 1:,}. Add rows, "
-            "use fewer features, or set `model.estimator: oas`."
+            f"{n_features} features need at least {n_features + n_groups + 1:,}. {advice}."
         )
     if not rank:
         raise DataError(
@@ -75,7 +77,8 @@ def rank_warnings(training: Training, gaussians: Gaussians) -> Iterator[str]:
     faults = {"constant": factor.sd == 0, "linearly dependent": factor.dependent_features()}
     for fault, features in faults.items():
         if (affected := features.any(axis=1)).any():
-            place = "" if affected.all() else f" in {key_names(training, affected)}"
+            each = " within each group or class" * (len(gaussians.mean) > 1)
+            place = each if affected.all() else f" in {key_names(training, affected)}"
             yield (
                 f"Features that are {fault}{place}: {training.names(features.any(axis=0))}. The "
                 f"rank falls to {factor.rank[affected].max()} of {features.shape[1]}, and a row "

@@ -170,7 +170,14 @@ def _pca(job: Settings, overall: Gaussians) -> Pca | None:
 
 def _reference(training: Training, model: FittedModel) -> Floats:
     job = training.plan.job
-    size = reference_size(job)
+    size, inexact = reference_size(job), ~Law.choose(model, "empirical").exact
+    dof = np.broadcast_to(model.gaussians.dof, inexact.shape)
+    if job.model.estimator != "identity" and (dof[inexact] < 100 * len(model.features)).any():
+        training.warnings.append(
+            "With under 100 rows per feature behind a covariance, new rows lie farther than the "
+            "training rows, so `empirical` flags more than alpha of them. Add rows, or use an "
+            "unweighted `sample` covariance, for which this is corrected."
+        )
     step = partial(_sampled_surprise, model, training.rates(size), job.model.seed)
     surprise, weights = np.hstack(training.sweep("Sampling distances", step) or [])
     return np.sort(surprise[repeated(weights, size)] if job.model.weights else surprise)
@@ -181,7 +188,8 @@ def _sampled_surprise(
 ) -> list[Floats]:
     sample = draw(rates, seed, rows)
     scores = score_rows(model, sample.values, sample.codes if model.group_by else None)
-    return [np.array([Law.choose(model, "chi2").surprise(scores, None), sample.weights])]
+    surprise = Law.choose(model, "empirical").surprise(scores, scores.codes == sample.codes)
+    return [np.array([surprise, sample.weights])]
 
 
 def _provenance(training: Training) -> dict[str, Any]:

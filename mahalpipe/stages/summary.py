@@ -179,6 +179,7 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
     scored, outliers = int(tally.scored.counts.sum()), int(tally.outliers.counts.sum())
     expected = summary["expected_outlier_rate"]
     if scored and expected and law.reference is None:
+        outliers -= notes.get("breaks_constraint", 0)  # flagged under any law
         observed, noise = outliers / scored, math.sqrt(expected / scored)
         surprising = abs(observed - expected) > 4 * noise and outliers != 1
         # Where classes overlap, a row far from its own class is near another, so few are flagged.
@@ -193,6 +194,13 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
         yield (
             f"With {len(law.reference):,} training distances, no empirical p-value can fall below "
             f"alpha ({expected:g}). Raise alpha, or train on more rows."
+        )
+    fdr = job.outliers.fdr
+    needed = scored / (fdr * (len(law.reference) + 1)) if fdr and law.reference is not None else 0
+    if needed > max(outliers, 1):
+        yield (
+            f"Empirical p-values have a floor, so `fdr` flags no row here unless {needed:,.0f} or "
+            "more lie beyond every training row. Use `alpha` or `top`."
         )
     if job.outliers.p_values == "exact" and model.settings["model.estimator"] != "sample":
         yield "The `exact` law assumes a sample covariance. For this estimator it is approximate."

@@ -21,22 +21,24 @@ class Reasons(NamedTuple):
 
 def leading_reasons(gaussians: Gaussians, values: Floats, codes: Ints, leading: int = 3) -> Reasons:
     """Shares are the squares of R^(-1/2) z, which sum to the squared distance."""
-    share, expected = np.empty(values.T.shape), np.empty(values.T.shape)
+    root, expected = np.empty(values.T.shape), np.empty(values.T.shape)
     complete = complete_rows(values)
     whole, gapped = np.flatnonzero(complete), np.flatnonzero(~complete)
     for rows in spans(len(whole), (1 << 20) // len(values) ** (1 if gaussians.shared else 2)):
         at = whole[rows]
-        share[at], expected[at] = _explain(gaussians, values[:, at], codes[at])
+        root[at], expected[at] = _explain(gaussians, values[:, at], codes[at])
     for rows, marginal, case, filled in marginals(gaussians, values[:, gapped], codes[gapped]):
-        share[gapped[rows]], expected[gapped[rows]] = _explain(marginal, filled, case)
+        root[gapped[rows]], expected[gapped[rows]] = _explain(marginal, filled, case)
 
     present = np.isfinite(values.T)
-    feature = np.argsort(np.where(present, -share, np.inf), axis=1, kind="stable")[:, :leading]
-    columns = (np.where(present, values.T, np.nan), expected, share)
+    feature = np.argsort(np.where(present, -root, np.inf), axis=1, kind="stable")[:, :leading]
+    with np.errstate(over="ignore"):
+        columns = (np.where(present, values.T, np.nan), expected, root**2)
     return Reasons(feature, *(np.take_along_axis(each, feature, axis=1) for each in columns))
 
 
 def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """The roots of the shares, which keep their order where shares overflow, and `expected`."""
     factor = gaussians.factor
     entries = np.zeros(1, int) if gaussians.shared else codes
     sd, directions = factor.sd[entries], factor.directions[entries]
@@ -45,15 +47,23 @@ def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats,
     def combine(weights: Floats, matrices: Floats) -> Floats:
         return weights @ matrices[0] if gaussians.shared else (weights[:, None] @ matrices)[:, 0]
 
-    mean = gaussians.mean[codes]
-    scores = combine(ratio(values.T - mean, sd), directions.transpose(0, 2, 1))
+    mean, across = gaussians.mean[codes], directions.transpose(0, 2, 1)
+    standard = ratio(values.T - mean, sd)
+    scores = combine(standard, across)
     precision = ratio(1.0, factor.eigenvalues[entries] * factor.kept[entries])
-    share = combine(scores * np.sqrt(precision), directions) ** 2
+    root = np.abs(combine(scores * np.sqrt(precision), directions))
 
     # A relation predicts its features all but exactly: a direction of very high precision.
     precision = precision + relations / EIGENVALUE_NOISE
-    residual = ratio(combine(scores * precision, directions), combine(precision, directions**2))
-    expected = np.where(sd > 0, values.T - sd * residual, mean)
+    own = combine(precision, directions**2)
+
+    def predicted(rows: Floats) -> Floats:
+        return rows - ratio(combine(combine(rows, across) * precision, directions), own)
+
+    # Apart, so that a fill value such as 1e37 cannot round away what the others predict of it.
+    largest = np.arange(len(values)) == np.abs(standard).argmax(axis=1)[:, None]
+    from_largest = np.where(largest, 0.0, predicted(standard * largest))
+    expected = mean + sd * (predicted(standard * ~largest) + from_largest)
 
     broken = gaussians.measure(values, codes)[1] if gaussians.constraints else None
     if broken is not None:
@@ -61,5 +71,5 @@ def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats,
         excess = np.abs(combine(scores * relations, directions))
         unbalanced = excess > 1e-3 * excess.max(axis=1, keepdims=True)
         culprits = np.where(strayed.any(axis=1, keepdims=True), strayed, unbalanced)
-        share[broken[:, None] & culprits] = np.inf
-    return share, expected
+        root[broken[:, None] & culprits] = np.inf
+    return root, expected

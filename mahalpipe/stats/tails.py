@@ -25,7 +25,9 @@ def exact_tail(
     Both are an incomplete beta function, here of the odds that the row's share of scatter gives.
     """
     with np.errstate(divide="ignore", invalid="ignore"):
-        share = np.minimum(squared * count / (np.maximum(count - 1, 1e-9) * dof), 1.0)
+        share = squared * count / (np.maximum(count - 1, 1e-9) * dof)
+        # A share that only rounds to one still has a logarithm.
+        share = np.minimum(share, np.where(share < 1 + 1e-9, 1 - 2.0**-52, 1.0))
         odds = np.where(fitted, share / (1 - share), squared * count / ((count + 1) * dof))
     return _by_rank(_beta_tail, rank, log, odds, (dof - rank + ~fitted) / 2)
 

@@ -39,12 +39,17 @@ def _refuse_collapse(training: Training) -> None:
     if (collapsed := tiny & unrelated & diagonals(near.scatter).any(axis=1)).any():
         at = collapsed.argmax()
         name, key = training.plan.features[pairs[0, at]].name, training.census.keys[groups[at]]
+        kind = "class" if training.plan.job.classify else "group"
+        other_way = (
+            "leave those rows out with `train.where`" if key else "use `model.estimator: mcd`"
+        )
         raise DataError(
             f"{training.plan.dataset.label}: {far.count[at]:,.0f} row(s)"
-            f"{f' of {key_name(key)}' if key else ''} with `{name}` at {far.mean[at, 0]:.10g}, "
+            f"{f' of the {kind} `{key_name(key)}`' if key else ''} with `{name}` at "
+            f"{far.mean[at, 0]:.10g}, "
             f"where the rest lie near {near.mean[at, 0]:.4g}, hold almost all the scatter of "
             "several features and would hide every other outlier. If that value is a code, list it "
-            "in `input.null_values`; otherwise use `model.estimator: mcd`."
+            f"in `input.null_values`; otherwise {other_way}."
         )
 
 
