@@ -16,7 +16,7 @@ Columns = Sequence[NDArray[Any]] | NDArray[Any]
 
 # Long enough to hide the cost of a NumPy call, short enough to stay in the processor's cache.
 TILE_ROWS = 32_768
-TILE_FLOATS = 1 << 21
+TILE_FLOATS = 1 << 22
 
 _buffers = threading.local()
 
