@@ -38,7 +38,8 @@ class Factor:
         # An eigenvalue of -1 keeps constant features apart from the relations, at zero.
         diagonals(matrices)[...] = np.where(sd > 0, 1.0, -1.0)
         eigenvalues, vectors = np.linalg.eigh(matrices)
-        directions = vectors.transpose(0, 2, 1)
+        # Pickling would lay a transposed view out anew, and a worker's BLAS would round otherwise.
+        directions = np.ascontiguousarray(vectors.transpose(0, 2, 1))
         kept = eigenvalues > noise_variance(eigenvalues, directions, rounding * inverse_sd)
         return cls(sd, eigenvalues, directions, kept, ~kept & (eigenvalues > -0.5))
 
