@@ -205,6 +205,18 @@ def test_under_new_a_file_that_grows_leaves_no_copies(site):
     assert superseded_ids(site) == []
 
 
+def test_under_new_a_file_may_grow_while_the_list_of_paths_does(site):
+    def rows(ids):
+        return table(gaussian(200)[ids], id=ids)
+
+    site.write(rows(range(30)), "north/a.parquet")
+    site.run(input=site.input / "north", **NEW)
+    site.write(rows(range(60)), "north/a.parquet")
+    site.write(rows(range(100, 150)), "south/a.parquet")
+    scores = site.result(input={"path": [str(site.input / n) for n in ("north", "south")]}, **NEW)
+    assert sorted(scores["id"].to_pylist()) == [*range(60), *range(100, 150)]
+
+
 def test_under_new_a_setting_does_not_rescore_csv_history(site):
     site.write(table(gaussian(50), id=range(50)).to_pandas().to_csv(index=False), "d=1/a.csv")
     site.run(**NEW)

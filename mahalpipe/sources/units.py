@@ -115,6 +115,12 @@ def scope_versions(units: Sequence[FileUnit]) -> dict[str, str]:
     return {scope: digest(identities) for scope, identities in contents.items()}
 
 
+def scope_places(units: Sequence[FileUnit]) -> dict[str, str]:
+    """For each file outside partition folders, a hash of its full path."""
+    files = (piece.source.file for unit in units if not unit.partition for piece in unit.pieces)
+    return {file.scope: digest(file.path) for file in files}
+
+
 def _split(source: ParquetSource) -> Iterator[FilePiece]:
     start = first_row = n_rows = n_bytes = 0
     for place, (rows, size) in enumerate(source.row_groups):

@@ -9,7 +9,7 @@ from mahalpipe.job import Job, Settings
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.sources.batches import Reader
 from mahalpipe.sources.dataset import file_names
-from mahalpipe.sources.units import FileUnit, scope_versions
+from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
 from mahalpipe.stages.census import stack_bytes
 from mahalpipe.stages.columns import SCORE_COLUMNS, carried_names
 from mahalpipe.stages.csv_copies import CsvPreviews
@@ -70,7 +70,7 @@ def _units_to_score(
     if run.job.output.rescore != "new":
         return units
     versions = scope_versions(units)
-    existing = following_moves(run.manifest.entries, versions)
+    existing = following_moves(run.manifest.entries, versions, scope_places(units))
     changed = changed_scopes(existing, versions, run.present, force=False)
     return [unit for unit in units if not changed.isdisjoint(unit.scopes)]
 

@@ -13,7 +13,7 @@ from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report.tally import Tally
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.units import FileUnit, scope_versions
+from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
 from mahalpipe.stages import columns, passes
 from mahalpipe.stages.scorer import Scorer
 from mahalpipe.stages.tallying import Tallier
@@ -90,8 +90,9 @@ class ScoringPlan:
             files = [
                 p.source.file.member for p in unit.pieces if unit.partition and not p.first_row
             ]
+            places = scope_places([unit])
             entry = Entry(key, settings_key, model.model_id, unit.partition, scopes)
-            wanted.append(replace(entry, files=files, origin=origin))
+            wanted.append(replace(entry, files=files, origin=origin, places=places))
         return cls(job, dataset, scorer, carried, schema, settings_key, wanted)
 
     @property

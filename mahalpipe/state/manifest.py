@@ -32,6 +32,7 @@ class Entry:
     files: list[str] = field(default_factory=list)  # of its partition folder, that start in it
     origin: str = ""  # a hash of the input's paths
     checksum: int = 0  # of its rows' features, in any order; zero unless under `rescore: new`
+    places: dict[str, str] = field(default_factory=dict)  # a hash of each file scope's full path
 
     def footer_metadata(self) -> dict[str, str]:
         """Kept in the score file too, so that a lost manifest can be rebuilt."""

@@ -47,17 +47,24 @@ def _is_intact(entry: Entry, present: Mapping[str, Stat]) -> bool:
     return entry.path is None or (entry.path in present and present[entry.path].size == entry.size)
 
 
-def following_moves(existing: Sequence[Entry], versions: Mapping[str, str]) -> list[Entry]:
+def following_moves(
+    existing: Sequence[Entry], versions: Mapping[str, str], places: Mapping[str, str]
+) -> list[Entry]:
     """A file outside partition folders keeps its scores when its path within the input changes,
-    as they all do when a list of paths grows."""
+    as they all do when a list of paths grows. It is known by its full path, or by its version."""
     known = {scope for entry in existing for scope in entry.scopes}
     arrived = {version: scope for scope, version in versions.items() if scope not in known}
+    by_place = {place: scope for scope, place in places.items()}
 
     def followed(entry: Entry) -> Entry:
-        scopes = {s if s in versions else arrived.get(v, s): v for s, v in entry.scopes.items()}
-        return replace(entry, scopes=scopes)
+        scopes = {
+            by_place.get(entry.places.get(s, ""), s if s in versions else arrived.get(v, s)): v
+            for s, v in entry.scopes.items()
+        }
+        known_at = {scope: places.get(scope) or entry.places.get(scope, "") for scope in scopes}
+        return replace(entry, scopes=scopes, places=known_at)
 
-    return [entry if entry.partition or not arrived else followed(entry) for entry in existing]
+    return [entry if entry.partition else followed(entry) for entry in existing]
 
 
 def changed_scopes(
@@ -94,7 +101,8 @@ def reconcile(
 
     versions = {scope: version for entry in wanted for scope, version in entry.scopes.items()}
     _require_one_layout([*(e for e in existing if e.scopes and e.path in present), *wanted[:1]])
-    existing = following_moves(existing, versions)
+    places = {scope: place for entry in wanted for scope, place in entry.places.items()}
+    existing = following_moves(existing, versions, places)
     redo = changed_scopes(existing, versions, present, force)
     due = [e for e in wanted if e.key in published or not redo.isdisjoint(e.scopes)]
     current = {entry.key for entry in due}
