@@ -69,7 +69,7 @@ class Sums:
 
     def squared(self, rows):
         deviations = rows - self.mean
-        return np.einsum("nf,nf->n", deviations, deviations @ self.precision)
+        return np.einsum("nf,nf->n", deviations @ self.precision, deviations)
 
 
 def fit(source, key=None):
@@ -83,6 +83,7 @@ def fit(source, key=None):
             if name[0] not in sums:
                 sums[name[0]] = Sums(rows)
             sums[name[0]].add(rows)
+        rows = None  # freed before the next file is read
     return {name: each.finish() for name, each in sums.items()}
 
 
@@ -114,6 +115,7 @@ def outliers(source, output):
             columns["is_outlier"] = squared >= cutoff
         if "extra" in options:
             columns |= extra_columns(options["extra"], model, rows, columns)
+        del rows
         save(source, frame, columns, output, number)
 
 
