@@ -138,7 +138,8 @@ class ObjectStore(Store):
         try:
             # fsspec keeps one client per set of options, so this is a look-up.
             fs = fsspec.filesystem("s3", **{**self._options, "use_listings_cache": False})
-            return fs.s3 and fs  # making the client is what checks the options
+            _ = fs.s3  # making the client is what checks the options
+            return fs
         except TypeError as error:
             raise JobError(f"s3fs refuses `storage_options` ({error}). Correct them.") from None
         except ImportError:

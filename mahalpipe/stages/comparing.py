@@ -54,15 +54,17 @@ def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
             },
             "bhattacharyya": found.bhattacharyya,
             "features": features,
-            "groups": _groups(first, second, order) if first.group_by == second.group_by else [],
+            "groups": _groups(first, second, order),
         }
     )
 
 
 def _groups(first: FittedModel, second: FittedModel, order: list[int]) -> list[dict[str, Any]]:
     """Those that both models have, the surest to have moved first."""
+    if not first.group_by or first.group_by != second.group_by:
+        return []
     codes = first.codes_of(list(second.keys))
-    if not (first.group_by and (shared := codes >= 0).any()):
+    if not (shared := codes >= 0).any():
         return []
     codes, later = codes[shared], second.gaussians
     counts, names = later.count[shared], first.feature_names

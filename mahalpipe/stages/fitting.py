@@ -170,25 +170,25 @@ def _pca(job: Settings, overall: Gaussians) -> Pca | None:
 
 def _reference(training: Training, model: FittedModel) -> Floats:
     job = training.plan.job
-    size, inexact = reference_size(job), ~Law.choose(model, "empirical").exact
-    dof = np.broadcast_to(model.gaussians.dof, inexact.shape)
-    if job.model.estimator != "identity" and (dof[inexact] < 100 * len(model.features)).any():
+    size, law = reference_size(job), Law.choose(model, "empirical")
+    uncorrected = law.dof[~law.exact] < 100 * len(model.features)
+    if job.model.estimator != "identity" and uncorrected.any():
         training.warnings.append(
             "With under 100 rows per feature behind a covariance, new rows lie farther than the "
             "training rows, so `empirical` flags more than alpha of them. Add rows, or use an "
             "unweighted `sample` covariance, for which this is corrected."
         )
-    step = partial(_sampled_surprise, model, training.rates(size), job.model.seed)
+    step = partial(_sampled_surprise, model, law, training.rates(size), job.model.seed)
     surprise, weights = np.hstack(training.sweep("Sampling distances", step) or [])
     return np.sort(surprise[repeated(weights, size)] if job.model.weights else surprise)
 
 
 def _sampled_surprise(
-    model: FittedModel, rates: Floats, seed: int, rows: Selection
+    model: FittedModel, law: Law, rates: Floats, seed: int, rows: Selection
 ) -> list[Floats]:
     sample = draw(rates, seed, rows)
     scores = score_rows(model, sample.values, sample.codes if model.group_by else None)
-    surprise = Law.choose(model, "empirical").surprise(scores, scores.codes == sample.codes)
+    surprise = law.surprise(scores, scores.codes == sample.codes)
     return [np.array([surprise, sample.weights])]
 
 

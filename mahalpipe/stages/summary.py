@@ -195,12 +195,12 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
             f"With {len(law.reference):,} training distances, no empirical p-value can fall below "
             f"alpha ({expected:g}). Raise alpha, or train on more rows."
         )
-    fdr = job.outliers.fdr
-    needed = scored / (fdr * (len(law.reference) + 1)) if fdr and law.reference is not None else 0
-    if needed > max(outliers, 1):
-        yield (
-            f"Empirical p-values have a floor, so `fdr` flags no row here unless {needed:,.0f} or "
-            "more lie beyond every training row. Use `alpha` or `top`."
-        )
+    if law.reference is not None and job.outliers.fdr:
+        needed = scored / (job.outliers.fdr * (len(law.reference) + 1))
+        if needed > max(outliers, 1):
+            yield (
+                f"Empirical p-values have a floor, so `fdr` flags no row here unless {needed:,.0f} "
+                "or more lie beyond every training row. Use `alpha` or `top`."
+            )
     if job.outliers.p_values == "exact" and model.settings["model.estimator"] != "sample":
         yield "The `exact` law assumes a sample covariance. For this estimator it is approximate."

@@ -56,11 +56,13 @@ def following_moves(
     arrived = {version: scope for scope, version in versions.items() if scope not in known}
     by_place = {place: scope for scope, place in places.items()}
 
+    def current_name(entry: Entry, scope: str) -> str:
+        if (place := entry.places.get(scope)) in by_place:
+            return by_place[place]
+        return scope if scope in versions else arrived.get(entry.scopes[scope], scope)
+
     def followed(entry: Entry) -> Entry:
-        scopes = {
-            by_place.get(entry.places.get(s, ""), s if s in versions else arrived.get(v, s)): v
-            for s, v in entry.scopes.items()
-        }
+        scopes = {current_name(entry, scope): version for scope, version in entry.scopes.items()}
         known_at = {scope: places.get(scope) or entry.places.get(scope, "") for scope in scopes}
         return replace(entry, scopes=scopes, places=known_at)
 
