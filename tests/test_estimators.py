@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
-from sklearn.covariance import OAS, LedoitWolf
+from sklearn.covariance import OAS, LedoitWolf, MinCovDet
 from sklearn.metrics import roc_auc_score
 
 import mahalpipe
@@ -158,3 +158,15 @@ def test_a_stated_model_is_used_as_given(site, key):
 def test_a_faulty_stated_matrix_is_refused(site, matrix, message):
     site.write(B)
     site.refuses(message, model={"mean": [0, 0], "covariance": matrix})
+
+
+@pytest.mark.parametrize("n_rows", [400, 5000])
+def test_mcd_agrees_with_scikit_learn_on_contaminated_rows(n_rows):
+    rows = gaussian(n_rows, 4)
+    rows[: n_rows // 5] += [8, -8, 0, 0]
+    model = mahalpipe.fit(rows, model=MCD)
+    peer = MinCovDet(random_state=0).fit(rows)
+    # The two searches end on different rows at the edge of the core.
+    assert_allclose(model.mean, peer.location_, atol=0.05)
+    assert_allclose(model.covariance, peer.covariance_, atol=0.1)
+    assert np.abs(np.cov(rows.T) - peer.covariance_).max() > 5

@@ -1,5 +1,6 @@
 """What a released version stored must open, whole, for ever. Never regenerate `stored/`."""
 
+import json
 import shutil
 
 import pytest
@@ -9,24 +10,56 @@ import mahalpipe
 
 from support import ROOT, column, gaussian, read_scores, table
 
-OUTPUTS = sorted(path for path in (ROOT / "tests/stored").glob("*/*"))
+OUTPUTS = sorted((ROOT / "tests/stored").glob("*/*"))
+each_output = pytest.mark.parametrize(
+    "stored", OUTPUTS, ids=lambda path: f"{path.parent.name}-{path.name}"
+)
+# These scored the rows that they were fitted on, which a format-1 model does not recognise.
+SCORED_THEIR_OWN_ROWS = {"groups", "rbf"}
 
 
-@pytest.mark.parametrize("stored", OUTPUTS, ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_a_stored_output_keeps_its_history_and_its_model_gives_the_same_scores(site, stored):
+def assert_scores_as_stored(model, stored):
     before = read_scores(stored)
-    rows = before.select(["x", "y", "z", "g"])
-    again = mahalpipe.load(stored).score(rows, outliers={"p_values": "chi2"})
-    for name in set(before.column_names) & {
-        "mahalanobis",
-        "predicted_class",
-        "margin",
-        "class_probability",
-    }:
-        assert_allclose(column(again, name), column(before, name), rtol=1e-9)
+    law = json.loads((stored / "summary.json").read_text())["p_values"]
+    keys = {"outliers": {"p_values": law}} if law == "empirical" else {}
+    again = model.score(before.select(["x", "y", "z", "g"]), **keys)
+    assert again.schema == before.schema
+    for name in before.column_names:
+        if stored.name in SCORED_THEIR_OWN_ROWS and name in ("p_value", "is_outlier"):
+            continue
+        if before[name].type == "double":
+            assert_allclose(column(again, name), column(before, name), rtol=1e-9)
+        else:
+            assert again[name] == before[name], name
 
+
+@each_output
+def test_a_stored_model_keeps_its_id_and_its_scores_also_when_saved_again(stored, tmp_path):
+    model = mahalpipe.load(stored)
+    model.save(tmp_path / "again.json")
+    for each in (model, mahalpipe.load(tmp_path / "again.json")):
+        assert each.model_id == json.loads((stored / "summary.json").read_text())["model_id"]
+        assert_scores_as_stored(each, stored)
+
+
+@each_output
+def test_a_stored_output_keeps_its_history(site, stored):
+    before = read_scores(stored)
     shutil.copytree(stored, site.output)
-    site.write(table(gaussian(10), g=[0, 1] * 5), "day=2/a.parquet")
+    folder = "day=2/" if (stored / "scores/day=1").exists() else ""
+    site.write(table(gaussian(10), g=[0, 1] * 5), f"{folder}b.parquet")
     summary = site.run(model={"path": str(stored)}, output={"rescore": "new"})
-    assert summary["rows"]["scored"] == len(before) + 10
-    assert site.scores()[: len(before)] == before
+    assert summary["rows"]["scored"] + summary["rows"]["skipped"] == len(before) + 10
+    # NaN is not equal to itself in a table.
+    assert str(site.scores()[: len(before)].to_pylist()) == str(before.to_pylist())
+
+
+@each_output
+def test_a_stored_model_with_one_digit_changed_is_refused(stored, tmp_path):
+    shutil.copytree(stored, tmp_path / "copy")
+    path = tmp_path / "copy/model.json"
+    document = json.loads(path.read_text())
+    document["gaussians"]["mean"][0][0] += 1e-9
+    path.write_text(json.dumps(document))
+    with pytest.raises(mahalpipe.DataError, match="damaged"):
+        mahalpipe.load(path)

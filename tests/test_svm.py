@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import make_circles
+from sklearn.datasets import load_digits, make_circles, make_moons
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
@@ -132,3 +132,22 @@ def test_rbf_is_within_a_point_of_svc_on_landsat(site):
         input=folder / "test.csv", train=str(folder / "train.csv"), classify=settings
     )
     assert summary["evaluation"]["accuracy"] >= 0.896 - 0.01
+
+
+def test_rbf_has_the_decision_values_of_svc():
+    rows, labels = make_moons(600, noise=0.25, random_state=0)
+    settings = {"label": "label", "method": "svm", "svm": {"kernel": "rbf"}}
+    scores = mahalpipe.fit(table(rows, label=labels), classify=settings).score(table(rows))
+    decisions = column(scores, "margin") * np.where(column(scores, "predicted_class"), 1, -1)
+    scaled = StandardScaler().fit_transform(rows)
+    assert_allclose(
+        decisions, SVC(tol=1e-6).fit(scaled, labels).decision_function(scaled), atol=0.01
+    )
+
+
+def test_rbf_is_within_a_point_of_svc_on_digits():
+    rows, labels = load_digits(return_X_y=True)
+    settings = {"label": "label", "method": "svm", "svm": {"kernel": "rbf", "standardize": False}}
+    model = mahalpipe.fit(table(rows[::2], label=labels[::2]), classify=settings)
+    ours = (column(model.score(table(rows[1::2])), "predicted_class") == labels[1::2]).mean()
+    assert ours >= SVC().fit(rows[::2], labels[::2]).score(rows[1::2], labels[1::2]) - 0.01

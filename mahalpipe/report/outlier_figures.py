@@ -49,13 +49,14 @@ def _survival(tally: Tally) -> tuple[Floats, Floats]:
 
 
 def cutoff_distance(summary: Summary, tally: Tally) -> float | None:
-    """Exact for `distance` and for chi-square; otherwise where the flagged rows begin."""
-    rule, (edges, beyond) = summary["rule"], _survival(tally)
+    """The distance that the rule flags at the model's full rank, or where flagged rows begin."""
+    rule = summary["rule"]
     if "distance" in rule:
         return float(rule["distance"])
-    flagged = tally.outliers.counts.sum() / max(tally.scored.counts.sum(), 1)
-    if "alpha" in rule and (summary["p_values"] == "chi2" or not flagged):
+    if "alpha" in rule and summary["p_values"] != "empirical":
         return float(chi_quantiles(np.array([rule["alpha"]]), summary["rank"])[0])
+    edges, beyond = _survival(tally)
+    flagged = tally.outliers.counts.sum() / max(tally.scored.counts.sum(), 1)
     return float(edges[np.argmax(beyond <= flagged + 1e-12)]) if flagged and len(edges) else None
 
 

@@ -18,7 +18,7 @@ PRIORITY, X, Y, IS_OUTLIER, TRUE_CLASS, PREDICTED_CLASS = range(6)
 @dataclass(frozen=True, eq=False)
 class Tally:
     notes: Counts  # rows by `Note`
-    distances: Counts  # rows with a finite distance and the model's full rank, by `log_bins`
+    distances: Counts  # rows with a finite distance, by `log_bins`
     scored: Counts  # rows by group or predicted class
     outliers: Counts  # likewise
     confusion: Counts

@@ -53,8 +53,6 @@ class Tallier:
         scored = slice(None) if verdict.scored is None else np.flatnonzero(verdict.scored)
         codes, distance = scores.codes[scored], verdict.distance[scored]
         outliers = np.flatnonzero(verdict.is_outlier)
-        if not isinstance(scores.rank, int):
-            distance = distance[scores.rank[scored] == model.rank]
         if len(distance) and np.isinf(distance.max()):
             distance = distance[np.isfinite(distance)]
         confusion = Counts.empty()
