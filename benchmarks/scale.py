@@ -79,7 +79,7 @@ def files():
     """The worst case for the driver: a folder, and so a unit, per file."""
     from mahalpipe.engine.graph import build_graph
     from mahalpipe.sources.dataset import Planner
-    from mahalpipe.sources.listing import list_files
+    from mahalpipe.sources.files.listing import list_files
 
     root = WORK / "many-files"
     for day in range(0 if root.exists() else 1000):

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mahalpipe
-from mahalpipe.stages import scoring
+from mahalpipe.scoring import staging as scoring
 from mahalpipe.storage import Store
 
 from services import alive, started, wait_for

@@ -15,7 +15,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import mahalpipe
 from mahalpipe import flows
-from mahalpipe.stages.run import Run
+from mahalpipe.pipeline.run import Run
 
 from services import free_port, s3_server, started, wait_for
 from support import ROOT, B, cli, gaussian, table

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mahalpipe
-from mahalpipe.stages import run, scoring, training
-from mahalpipe.stages.checking import check_job
-from mahalpipe.stages.pipeline import execute
+from mahalpipe.cli.check import check_job
+from mahalpipe.fitting import training
+from mahalpipe.pipeline import run
+from mahalpipe.pipeline.stages import execute
+from mahalpipe.scoring import staging as scoring
 
 from support import Site, gaussian, read_scores, snapshot, table
 

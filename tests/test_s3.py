@@ -13,7 +13,7 @@ import pytest
 import s3fs
 
 import mahalpipe
-from mahalpipe.state.folder import OutputFolder
+from mahalpipe.output.folder import OutputFolder
 from mahalpipe.storage import ObjectStore
 
 from services import free_port, s3_server

@@ -16,6 +16,6 @@ def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> 
 
     `job` is a path, a dict or a Job. Each override is `key.path=value`, as for `--set`.
     """
-    from mahalpipe.stages.pipeline import execute
+    from mahalpipe.pipeline.stages import execute
 
     return execute(load_job(job, overrides), "run", force)

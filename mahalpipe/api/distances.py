@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mahalpipe.api.labels import require_one_order
+from mahalpipe.api.order import require_one_order
 from mahalpipe.errors import DataError
 from mahalpipe.stats.pairwise import all_pairs, definite_factor, precision_root
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.sources.arrow import to_arrow
-from mahalpipe.sources.tables import kind_of
+from mahalpipe.sources.memory import kind_of
 from mahalpipe.stats.arrays import Ints
 
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from mahalpipe.cache import Cache
 from mahalpipe.engine import Engine
 from mahalpipe.errors import JobError
 from mahalpipe.job import Settings, Source, settings_from
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.pipeline.failures import explained
+from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
 from mahalpipe.sources.dataset import Dataset, Planner
-from mahalpipe.sources.listing import list_files
-from mahalpipe.sources.tables import table_dataset
+from mahalpipe.sources.files.listing import list_files
+from mahalpipe.sources.memory import table_dataset
 from mahalpipe.sources.units import Unit
-from mahalpipe.stages.csv_copies import CsvCopies, csv_needs
-from mahalpipe.stages.failures import explained
-from mahalpipe.state.cache import Cache
 from mahalpipe.storage import Store
 
 

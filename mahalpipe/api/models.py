@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from mahalpipe.api.in_memory import as_fitted, score_table
 from mahalpipe.api.inputs import is_path, opened, settings_for
-from mahalpipe.api.labels import require_one_order
-from mahalpipe.api.scoring import as_fitted, score_table
+from mahalpipe.api.order import require_one_order
 from mahalpipe.encoding import plain
 from mahalpipe.errors import JobError
+from mahalpipe.fitting.evaluation import evaluate_on
+from mahalpipe.fitting.models import fit_model
+from mahalpipe.fitting.training import TrainingPlan
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import RULES
-from mahalpipe.model.files import load_model, save_model
+from mahalpipe.model.compare import compare_models
+from mahalpipe.model.document import load_model, save_model
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.sources.tables import kind_of
-from mahalpipe.stages import columns as output_columns
-from mahalpipe.stages.comparing import compare_models
-from mahalpipe.stages.evaluation import evaluate_on
-from mahalpipe.stages.fit_settings import adopt
-from mahalpipe.stages.fitting import fit_model
-from mahalpipe.stages.summary import describe_model
-from mahalpipe.stages.training import TrainingPlan
+from mahalpipe.model.spec import adopt
+from mahalpipe.report.summary import describe_model
+from mahalpipe.scoring import columns as output_columns
+from mahalpipe.sources.memory import kind_of
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.storage import is_url, store_for
 

@@ -100,7 +100,7 @@ def _add_pass_command(mode: Any, description: str) -> None:
         with _reported(verbose):
             from mahalpipe.cli.progress import terminal_progress
             from mahalpipe.job import load_job
-            from mahalpipe.stages.pipeline import execute
+            from mahalpipe.pipeline.stages import execute
 
             loaded = load_job(job, overrides or ())
             with terminal_progress(quiet) as progress:
@@ -132,7 +132,7 @@ def init(
 ) -> None:
     """Print a commented starter job for this data."""
     with _reported(verbose):
-        from mahalpipe.stages.starter import starter_job
+        from mahalpipe.cli.init import starter_job
 
         display.say(starter_job(data, overrides or ()).rstrip())
 
@@ -143,8 +143,8 @@ def check(
 ) -> None:
     """Validate a job, and show what a run would do."""
     with _reported(verbose):
+        from mahalpipe.cli.check import check_job
         from mahalpipe.job import load_job
-        from mahalpipe.stages.checking import check_job
 
         loaded = load_job(job, overrides or ())
         if loaded.schedule:  # Prefect is the judge of a cron

@@ -20,9 +20,9 @@ from mahalpipe.engine.progress import LoggedProgress, Progress
 from mahalpipe.errors import InputChangedError, UserError
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.schema import DEFAULT_RETRIES
+from mahalpipe.pipeline.stages import Mode, execute
 from mahalpipe.report import text
-from mahalpipe.stages.pipeline import Mode, execute
-from mahalpipe.stages.summary import Summary
+from mahalpipe.report.summary import Summary
 
 ALERT_EVENT = "mahalpipe.alert"
 RETRY_SECONDS: list[float] = [2, 10, 60]

@@ -177,7 +177,7 @@ class PcaSettings(Section):
 
 
 class ModelSettings(Section):
-    # Each name is a module of `mahalpipe.stages.estimators`.
+    # Each name is a module of `mahalpipe.fit.estimators`.
     estimator: Literal["sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity"] = _key(
         "How the covariance is estimated", "sample"
     )

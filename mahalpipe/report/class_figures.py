@@ -6,11 +6,11 @@ import numpy as np
 
 from mahalpipe.model.classifiers import SvmClassifier
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.report import tally as tallies
 from mahalpipe.report.charts import BLUE, MUTED, RED, Cell, Chart, Heatmap, class_colour
 from mahalpipe.report.outlier_figures import view_span
-from mahalpipe.report.plane import Plane
-from mahalpipe.report.tally import Tally
+from mahalpipe.scoring import tally as tallies
+from mahalpipe.scoring.plane import Plane
+from mahalpipe.scoring.tally import Tally
 from mahalpipe.stats.arrays import ratio
 from mahalpipe.stats.selection import leading
 

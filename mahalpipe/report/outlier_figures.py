@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.report import tally as tallies
 from mahalpipe.report.charts import (
     BLUE,
     INK,
@@ -18,10 +17,11 @@ from mahalpipe.report.charts import (
     padded,
     shortened,
 )
-from mahalpipe.report.plane import Plane
-from mahalpipe.report.tally import Tally
 from mahalpipe.report.text import percent
-from mahalpipe.sources.partitions import natural_order
+from mahalpipe.scoring import tally as tallies
+from mahalpipe.scoring.plane import Plane
+from mahalpipe.scoring.tally import Tally
+from mahalpipe.sources.files.partitions import natural_order
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.stats.counts import bin_edges
 from mahalpipe.stats.factor import correlation

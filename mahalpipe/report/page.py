@@ -10,8 +10,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from mahalpipe.job import Job
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report import charts, class_figures, outlier_figures, text
-from mahalpipe.report.plane import Plane
-from mahalpipe.report.tally import Tally
+from mahalpipe.scoring.plane import Plane
+from mahalpipe.scoring.tally import Tally
 from mahalpipe.stats.selection import leading
 from mahalpipe.version import VERSION
 

@@ -18,10 +18,10 @@ from mahalpipe.sources.arrow import (
     truths,
 )
 from mahalpipe.sources.catalog import Catalog
+from mahalpipe.sources.files.parquet import ReadRequest
+from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.sources.keys import combine, encode
 from mahalpipe.sources.null_codes import is_code, without_codes
-from mahalpipe.sources.parquet import ReadRequest
-from mahalpipe.sources.partitions import partition_values
 from mahalpipe.sources.units import Piece, Unit
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from mahalpipe.errors import JobError, nearest
 from mahalpipe.job import Source
-from mahalpipe.sources import csv_values
 from mahalpipe.sources.batches import bind
 from mahalpipe.sources.catalog import Catalog
-from mahalpipe.sources.footers import ParquetSource, read_footer
-from mahalpipe.sources.listing import Listing, SourceFile
-from mahalpipe.sources.partitions import partition_values, window_values
+from mahalpipe.sources.csv import values as csv_values
+from mahalpipe.sources.files.footers import ParquetSource, read_footer
+from mahalpipe.sources.files.listing import Listing, SourceFile
+from mahalpipe.sources.files.partitions import partition_values, window_values
 from mahalpipe.sources.units import FileUnit, Unit, split_into_units
 
 if TYPE_CHECKING:

@@ -1,0 +1,157 @@
+"""An output folder: its layout, its ownership, and the journalled commit."""
+
+import json
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mahalpipe.cache import Cache, seal, unseal
+from mahalpipe.errors import JobError, RunError, UserError, listed
+from mahalpipe.output.lock import locked
+from mahalpipe.output.manifest import Manifest, entry_in_footer
+from mahalpipe.storage import Stat, store_for
+
+MANIFEST = "_state/manifest.json"
+JOURNAL = "_state/journal.json"
+STAGING = "_state/staging"
+SUCCESS = "scores/_SUCCESS"
+_SUMMARY_KEYS = {"format_version", "model_id", "estimator", "rank", "files"}  # tell it for ours
+
+
+class OutputFolder:
+    def __init__(self, path: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.path, self.store = path, store_for(path, storage_options)
+        self._check_lock: Callable[[], None] = lambda: None
+
+    def at(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def cache(self, name: str, trusted: bool = True) -> Cache:
+        return Cache(self.store, self.at(f"_state/{name}"), trusted)
+
+    def summary(self) -> dict[str, Any] | None:
+        try:
+            summary = json.loads(self.store.read(self.at("summary.json")) or "")
+        except ValueError:
+            return None
+        return summary if isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS else None
+
+    def check_ownership(self) -> None:
+        """The folder must be new, empty or ours. Reads only."""
+        if self.store.stat(self.path):
+            raise JobError(f"The output {self.path} is a file. Name a folder for `output`.")
+        others = [name for name in self.store.names(self.path) if not name.startswith(".")]
+        state = self.store.names(self.at("_state"))
+        if not state or any(name.startswith("lock") for name in state):
+            others = [name for name in others if name != "_state"]
+        if others and not ({"manifest.json", "journal.json"} & set(state) or self.summary()):
+            raise self._foreign(sorted(others))
+
+    def _foreign(self, names: list[str]) -> JobError:
+        return JobError(
+            f"The output folder {self.path} holds files that mahalpipe did not write: "
+            f"{listed(names, 4)}. Move them, or choose a new or empty folder for `output`."
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the lock. A folder made for a job that proves to be wrong is removed again."""
+        fresh = not self.store.names(self.at("_state"))
+        existing = (
+            "" if self.store.remote else next(filter(Path.exists, Path(self.at("_")).parents))
+        )
+        try:
+            with locked(self.store, self.at("_state")) as self._check_lock:
+                try:
+                    yield
+                except UserError:
+                    if fresh and not self.store.remote:
+                        shutil.rmtree(self.at("_state"), ignore_errors=True)
+                        self.store.prune(self.path, str(existing))
+                    raise
+        except (PermissionError, NotADirectoryError) as error:
+            raise JobError(
+                f"Cannot write the output {self.path}: {error}. Change `output`."
+            ) from None
+
+    def published(self) -> tuple[Manifest, dict[str, Stat]]:
+        """The manifest, and the files that really are in scores/. Nothing else may be there."""
+        manifest = Manifest.from_bytes(self.store.read(self.at(MANIFEST)), self.at(MANIFEST))
+        present = {
+            path: stat
+            for path, stat in self.store.walk(self.at("scores")).items()
+            if not path.rpartition("/")[2].startswith((".", "_"))
+        }
+        if manifest is None:
+            folder = self.at("scores")
+            found = [
+                entry_in_footer(self.store, folder, p, each.size) for p, each in present.items()
+            ]
+            manifest = Manifest([entry for entry in found if entry], ["report.html"])
+        if foreign := present.keys() - {entry.path for entry in manifest.entries}:
+            raise self._foreign([f"scores/{path}" for path in sorted(foreign)])
+        return manifest, present
+
+    def commit(
+        self,
+        manifest: Manifest,
+        files: Mapping[str, bytes],
+        moves: list[tuple[str, str]],
+        deletions: list[str],
+    ) -> None:
+        """Until the journal is written nothing has changed; after that, the change will be made."""
+        self._check_lock()
+        moves = list(moves)
+        for name, contents in {**files, MANIFEST: manifest.to_bytes()}.items():
+            staged = f"{STAGING}/{name.rpartition('/')[2]}"
+            self.store.write(self.at(staged), contents)
+            moves.append((staged, name))
+        complete = any(entry.path for entry in manifest.entries)
+        journal = {"moves": moves, "deletions": deletions, "complete": complete}
+        self.store.write(self.at(JOURNAL), seal(journal, "journal"))
+        self._replay(journal)
+
+    def finish_commit(self) -> bool:
+        """Completes a commit that was interrupted, and says whether there was one."""
+        data = self.store.read(self.at(JOURNAL))
+        if data is None:
+            return False
+        if (journal := unseal(data, "journal")) is None:
+            # Each score file says what it holds, so the manifest can be rebuilt from those.
+            for name in (SUCCESS, MANIFEST, JOURNAL):
+                self.store.delete(self.at(name))
+            return False
+        self._replay(journal)
+        return True
+
+    def _replay(self, journal: dict[str, Any]) -> None:
+        """Every step can be repeated: no file is both deleted and moved to, or moved on."""
+        store = self.store
+        store.delete(self.at(SUCCESS))
+        for name in journal["deletions"]:
+            store.delete(self.at(name))
+        for source, target in journal["moves"]:
+            try:
+                store.move(self.at(source), self.at(target))
+            except FileNotFoundError:
+                if not store.stat(self.at(target)):
+                    store.delete(self.at(JOURNAL))
+                    store.delete(self.at(MANIFEST))
+                    raise RunError(
+                        f"{self.at(source)} was removed before it could be published. Run the job "
+                        "again to rebuild it."
+                    ) from None
+        vacated = (*journal["deletions"], *(source for source, _ in journal["moves"]))
+        for folder in {name.rpartition("/")[0] for name in vacated if name.startswith("scores/")}:
+            store.prune(self.at(folder), self.at("scores"))
+        if journal["complete"]:
+            store.write(self.at(SUCCESS), b"")
+        store.delete(self.at(JOURNAL))
+
+    def tidy(self, name: str, keep: Collection[str] = ()) -> None:
+        """Empties a folder of `_state`, but for the files in `keep`."""
+        folder = self.at(f"_state/{name}")
+        for file in set(self.store.names(folder)).difference(keep):
+            self.store.delete(f"{folder}/{file}")

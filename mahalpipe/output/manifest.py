@@ -1,0 +1,71 @@
+"""The list of what an output folder holds, and of the input that each score file came from."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mahalpipe.cache import seal, unseal
+from mahalpipe.encoding import field_values
+from mahalpipe.errors import DataError
+from mahalpipe.sources.files.footers import footer_bytes
+from mahalpipe.storage import Store
+from mahalpipe.version import FORMAT_VERSION
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """The scores of one unit."""
+
+    key: str  # of the unit's rows, the model and the settings
+    settings: str  # of the settings alone
+    model_id: str
+    partition: str
+    scopes: dict[str, str]  # the folders or files that it came from, each with its version
+    rows: int = 0
+    scored: int = 0
+    outliers: int = 0
+    size: int = 0  # of its file; zero when it had no rows to write
+    path: str | None = None  # under scores/, once published
+    files: list[str] = field(default_factory=list)  # of its partition folder, that start in it
+    origin: str = ""  # a hash of the input's paths
+    checksum: int = 0  # of its rows' features, in any order; zero unless under `rescore: new`
+    places: dict[str, str] = field(default_factory=dict)  # a hash of each file scope's full path
+
+    def footer_metadata(self) -> dict[str, str]:
+        """Kept in the score file too, so that a lost manifest can be rebuilt."""
+        return {"model_id": self.model_id, "mahalpipe.entry": json.dumps(field_values(self))}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    entries: list[Entry] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # the others of ours, beside scores/
+    fit_key: str | None = None  # of the training rows and settings behind model.json
+    model_id: str | None = None
+    trained: dict[str, str] = field(default_factory=dict)  # training files: identity to name
+    result_key: str | None = None  # of all that summary.json and the report describe
+
+    def to_bytes(self) -> bytes:
+        return seal({"format_version": FORMAT_VERSION, **field_values(self)}, "manifest")
+
+    @classmethod
+    def from_bytes(cls, data: bytes | None, path: str) -> "Manifest | None":
+        body: dict[str, Any] | None = unseal(data, "manifest")
+        if body is None:
+            return None
+        if body.pop("format_version") > FORMAT_VERSION:
+            raise DataError(f"{path} was written by a later release. Upgrade mahalpipe.")
+        return cls([Entry(**entry) for entry in body.pop("entries")], **body)
+
+
+def entry_in_footer(store: Store, folder: str, path: str, size: int) -> Entry | None:
+    """None unless this is a whole score file."""
+    try:
+        footer = footer_bytes(store, f"{folder}/{path}", size) or b""
+        values = json.loads(pq.read_metadata(pa.BufferReader(footer)).metadata[b"mahalpipe.entry"])
+    except (pa.ArrowInvalid, KeyError, TypeError):
+        return None
+    return Entry(**values | {"path": path, "size": size})

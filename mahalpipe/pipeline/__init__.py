@@ -1,0 +1,1 @@
+"""A run: plan, fit, score and publish, in the one order that every interface follows."""

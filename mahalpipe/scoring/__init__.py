@@ -1,0 +1,1 @@
+"""From a model and a dataset to score files, and the tally of them."""

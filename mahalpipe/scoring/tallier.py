@@ -1,0 +1,146 @@
+"""From a judged batch to its tally."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mahalpipe.fitting.evaluation import confusion_counts
+from mahalpipe.scoring.plane import Plane
+from mahalpipe.scoring.scorer import NO_LABEL, Scorer, Verdict
+from mahalpipe.scoring.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
+from mahalpipe.sources.batches import Batch
+from mahalpipe.stats import sampling
+from mahalpipe.stats.arrays import Columns, Floats, Ints, select, stacked
+from mahalpipe.stats.counts import Counts, log_bins
+from mahalpipe.stats.reasons import leading_reasons
+from mahalpipe.stats.selection import leading
+
+
+def looks_like_id(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(
+        re.search(
+            r"(^|[\W_])(id|uuid|guid|key|index|serial|zip|zipcode|postcode)($|[\W_])|编号|序号",
+            words,
+        )
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tallier:
+    scorer: Scorer
+    plane: Plane
+    id_columns: list[str]
+    sample_rate: float
+    checksums: bool
+
+    @classmethod
+    def make(
+        cls, scorer: Scorer, carried: pa.Schema, total_rows: int, checksums: bool
+    ) -> "Tallier":
+        model = scorer.model
+        known = {*model.feature_names, *model.group_by, model.label}
+        others = [f for f in carried if f.name not in known and not pa.types.is_nested(f.type)]
+        ids = [f.name for f in others if looks_like_id(f.name) or pa.types.is_temporal(f.type)]
+        ids = (ids or [field.name for field in others])[:3]
+        return cls(scorer, Plane.of(model), ids, 1.5 * SAMPLE_ROWS / max(total_rows, 1), checksums)
+
+    def add(self, tally: Tally, batch: Batch, verdict: Verdict) -> Tally:
+        model, scores = self.scorer.model, verdict.scores
+        scored = slice(None) if verdict.scored is None else np.flatnonzero(verdict.scored)
+        codes, distance = scores.codes[scored], verdict.distance[scored]
+        outliers = np.flatnonzero(verdict.is_outlier)
+        if len(distance) and np.isinf(distance.max()):
+            distance = distance[np.isfinite(distance)]
+        confusion = Counts.empty()
+        if verdict.labels is not None:
+            true = verdict.labels[scored]
+            known = true != NO_LABEL
+            confusion = confusion_counts(true[known], codes[known], len(model.keys))
+
+        # Only a row that beats the leaders so far is worth describing.
+        floor = tally.leaders[-1]["mahalanobis"] if len(tally.leaders) == LEADERS else -1
+        rivals = outliers[verdict.distance[outliers] > floor]
+        return tally.merge(
+            Tally(
+                Counts.of(scores.notes),
+                Counts.of(log_bins(np.clip(distance, 2.0**-10, 2.0**40), DISTANCE_BITS)),
+                Counts.of(codes) if len(model.keys) > 1 else Counts.repeated(0, len(codes)),
+                Counts.of(scores.codes[outliers]),
+                confusion,
+                self._sample(batch, verdict),
+                self._describe(batch, verdict, rivals[leading(verdict.distance[rivals], LEADERS)]),
+                _checksum(verdict.columns) if self.checksums else 0,
+            )
+        )
+
+    def _points(self, verdict: Verdict, rows: Ints) -> tuple[Floats, Floats]:
+        values = stacked(select(verdict.columns, rows))
+        return values, self.plane.points(values, verdict.scores.codes[rows], verdict.distance[rows])
+
+    def _sample(self, batch: Batch, verdict: Verdict) -> Floats:
+        """One row at random from each of equal runs, which spares a hash per row."""
+        size = min(len(batch), max(int(len(batch) * self.sample_rate), 8))
+        lots = sampling.uniform(sampling.stream(batch.locate(0)), np.arange(2 * size))
+        edges = np.arange(size + 1) * len(batch) // size
+        rows = edges[:-1] + (lots[:size] * np.diff(edges)).astype(int)
+        labels = np.full(size, NO_LABEL) if verdict.labels is None else verdict.labels[rows]
+        priority, points = lots[size:] * size / len(batch), self._points(verdict, rows)[1]
+        sample = np.vstack(
+            [priority, points, verdict.is_outlier[rows], labels, verdict.scores.codes[rows]]
+        )
+        return sample[:, np.isfinite(points).all(axis=0) & ~np.isnan(verdict.distance[rows])]
+
+    def _describe(self, batch: Batch, verdict: Verdict, rows: Ints) -> list[dict[str, Any]]:
+        if not len(rows):
+            return []
+        model, codes = self.scorer.model, verdict.scores.codes[rows]
+        names, (values, points) = model.feature_names, self._points(verdict, rows)
+        with np.errstate(all="ignore"):
+            reasons = np.stack(leading_reasons(model.gaussians, values, codes), axis=2).tolist()
+        ids = {name: batch.stored(name) for name in self.id_columns}
+        leaders = []
+        for place, row in enumerate(rows.tolist()):
+            file, number = batch.locate(row)
+            leader = {
+                "file": file,
+                "row": number + 1,
+                "ids": {name: _text(column[row : row + 1]) for name, column in ids.items()},
+                "mahalanobis": float(verdict.distance[row]),
+                "p_value": float(verdict.p_values[row]),
+                "reasons": [
+                    {
+                        "feature": names[int(feature)],
+                        "value": value,
+                        "expected": expected,
+                        "share": share,
+                    }
+                    for feature, value, expected, share in reasons[place]
+                    if value == value
+                ],
+                "point": points[:, place].tolist(),
+            }
+            if model.label or model.group_by:
+                leader["class" if model.label else "group"] = model.key_name(codes[place])
+            leaders.append(leader)
+        return leaders
+
+
+def _checksum(columns: Columns) -> int:
+    """The same for the same rows in any order, and it adds up over parts, modulo 2**64. It tells
+    a compacted folder from one whose rows were replaced."""
+    sums = (int(column.astype(np.float64, copy=False).view(np.uint64).sum()) for column in columns)
+    return sum(total * (2 * place + 1) for place, total in enumerate(sums))
+
+
+def _text(cell: pa.Array) -> str | int | None:
+    if pa.types.is_integer(cell.type):
+        return cell[0].as_py()
+    try:
+        text = cell.cast(pa.string())[0].as_py()
+    except pa.ArrowException:
+        text = str(cell[0])
+    return text and text[:80]

@@ -1,0 +1,1 @@
+"""Text tables, converted once to Parquet."""

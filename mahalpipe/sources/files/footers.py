@@ -1,0 +1,115 @@
+"""What a Parquet file says of itself, without decoding any data."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mahalpipe.errors import DataError, InputChangedError
+from mahalpipe.sources.files.listing import SourceFile
+from mahalpipe.sources.files.partitions import partition_values
+from mahalpipe.storage import Store
+
+_FIRST_READ = 16_384
+
+
+@dataclass(frozen=True, slots=True)
+class ParquetSource:
+    """An input file, and the Parquet that holds its rows: itself, or a CSV's converted copy."""
+
+    file: SourceFile
+    stored: SourceFile
+    checksum: int  # of the file's end: tells a rewrite that kept the size and the time
+    conversion: str  # a hash of the settings that a CSV file was read with
+    row_groups: tuple[tuple[int, int], ...]  # rows, and bytes before compression
+
+    @property
+    def identity(self) -> str:
+        name, (size, version) = self.file.path.rpartition("/")[2], self.file.stat
+        return f"{name}:{size}:{version}:{self.checksum:x}"
+
+
+def open_parquet(source: Any, **options: Any) -> pq.ParquetFile:
+    # At the default of nanoseconds, INT96 dates outside 1677 to 2262 wrap around.
+    return pq.ParquetFile(
+        source, coerce_int96_timestamp_unit="us", page_checksum_verification=True, **options
+    )
+
+
+@contextmanager
+def reading(file: SourceFile) -> Iterator[None]:
+    """Turns a failure to read into an error that names the file and the likely cause."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        if isinstance(error, MemoryError):
+            raise
+        check_unchanged(file)
+        if isinstance(error, PermissionError):
+            raise DataError(f"Cannot read {file.path}: {error}. Grant access to it.") from None
+        if getattr(error, "errno", None) or isinstance(error, ConnectionError | TimeoutError):
+            raise  # the disk or the network failed, not the file
+        raise DataError(
+            f"{file.path} is damaged or cut short ({str(error).strip()}). Replace or remove it."
+        ) from None
+
+
+def check_unchanged(file: SourceFile) -> None:
+    if file.stat.version and file.store.stat(file.path) != file.stat:
+        raise InputChangedError(f"{file.path} changed during the run. Run the job again.")
+
+
+def end_checksum(file: SourceFile) -> int:
+    """For a file with no footer."""
+    with reading(file):
+        return zlib.crc32(file.store.read_end(file.path, file.stat.size, _FIRST_READ))
+
+
+def footer_bytes(store: Store, path: str, size: int) -> bytes | None:
+    """None unless the file ends as Parquet does."""
+    end = store.read_end(path, size, _FIRST_READ) if size else b""
+    length = int.from_bytes(end[-8:-4], "little") + 8
+    if end[-4:] != b"PAR1" or length > size:
+        return None
+    return end[-length:] if length <= len(end) else store.read_end(path, size, length)
+
+
+def read_footer(file: SourceFile, stored: SourceFile) -> tuple[ParquetSource, pa.Schema]:
+    with reading(stored):
+        footer = footer_bytes(stored.store, stored.path, stored.stat.size)
+        if footer is None:
+            check_unchanged(stored)
+            raise DataError(
+                f"{stored.path} is truncated, still being written, or not plain Parquet: its "
+                f"{stored.stat.size:,} bytes do not end in a Parquet footer. Replace or remove it."
+            )
+        parquet = open_parquet(pa.BufferReader(footer), pre_buffer=False)
+        metadata, schema = parquet.metadata, parquet.schema_arrow
+        groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
+    for key in partition_values(file.partition).keys() & set(schema.names):
+        _check_single_valued(file, key, groups)
+    checksum, conversion, schema = zlib.crc32(footer), "", schema.remove_metadata()
+    if file.is_csv:  # its copy says where it came from, and what types its text could have
+        checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
+        schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})
+    sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
+    return ParquetSource(file, stored, checksum, conversion, sizes), schema
+
+
+def _check_single_valued(file: SourceFile, key: str, groups: list[pq.RowGroupMetaData]) -> None:
+    """The folder's value stands for a column of the same name, which must then be a mere copy."""
+    chunks = (group.column(place) for group in groups for place in range(group.num_columns))
+    known = [chunk.statistics for chunk in chunks if chunk.path_in_schema == key]
+    bounds = {
+        end for each in known if each and each.has_min_max for end in (each.min_raw, each.max_raw)
+    }
+    if len(bounds) > 1:
+        raise DataError(
+            f"{file.path} has a column `{key}` with several values, inside a `{key}=` partition "
+            "folder. Rename the column or the folders."
+        )

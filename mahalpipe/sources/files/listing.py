@@ -1,0 +1,208 @@
+"""Which files an input names, in the input's order."""
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import takewhile
+
+from mahalpipe.errors import DataError, listed
+from mahalpipe.job import Source
+from mahalpipe.sources.files.partitions import is_partition, partition_values
+from mahalpipe.storage import Stat, Store, store_for
+
+MAX_FILES = 1_000_000
+_PARQUET = (".parquet", ".parq", ".pq")
+_CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_TEMPORARY = (
+    *(".tmp", ".temp", ".part", ".partial", ".inprogress", ".crdownload", "._copying_"),
+    *(".crc", ".swp", ".bak", "~", "_$folder$"),
+)
+_TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    path: str
+    name: str  # relative to the input, so that moving the whole input changes nothing
+    partition: str  # its `key=value` folders, or ""
+    stat: Stat
+    is_csv: bool
+    store: Store = field(repr=False)
+
+    @property
+    def scope(self) -> str:
+        """What is rescored, or kept as history, as a whole: its partition folder, or itself."""
+        return self.partition + "/" if self.partition else self.name
+
+    @property
+    def member(self) -> str:
+        """Its name within its partition folder, which no change to the input's paths alters."""
+        return f"{self.partition}/{self.name.rpartition('/')[2]}"
+
+
+@dataclass(frozen=True)
+class Listing:
+    label: str  # the input, for messages
+    files: list[SourceFile]
+    warnings: list[str]
+
+    @property
+    def partition_keys(self) -> list[str]:
+        return list(partition_values(self.files[0].partition))
+
+
+def list_files(source: Source) -> Listing:
+    """By partition folder, then by place in a list of paths, then by path."""
+    paths = source.path or []
+    stores = [store_for(path, source.storage_options) for path in paths]
+    located = [_locate(store, path) for store, path in zip(stores, paths, strict=True)]
+    folders = [_above_partitions(folder) + "/" for folder, _ in located]
+    base = posixpath.commonprefix(folders).rpartition("/")[0]
+
+    files: dict[str, SourceFile] = {}
+    skipped: list[str] = []
+    for path, store, (folder, pattern), top in zip(paths, stores, located, folders, strict=True):
+        _refuse_table_format(store, folder)
+        found = []
+        for name, stat in sorted(_matches(store, folder, pattern).items()):
+            full = f"{folder}/{name}"
+            is_csv = _is_csv(store, full, stat, named=isinstance(pattern, str))
+            if is_csv is None:
+                skipped.append(full)
+                continue
+            partition = "/".join(filter(is_partition, full[len(top) :].split("/")[:-1]))
+            relative = full[len(base) :].lstrip("/")
+            found.append(SourceFile(full, relative, partition, stat, is_csv, store))
+        _check_entry(path, found, skipped)
+        files |= {file.path: file for file in found if file.path not in files}
+
+    ordered = sorted(files.values(), key=lambda file: file.partition + "/")
+    _check_layout(ordered)
+    warning = f"Skipped as neither Parquet nor CSV: {listed(skipped, 3)}."
+    return Listing(listed(paths, 3), ordered, [warning] if skipped else [])
+
+
+def overlapping_path(source: Source, folder: str) -> str | None:
+    """A path of the source that lies in `folder`, or that would take in files written there."""
+    for path in source.path or []:
+        store = store_for(path, source.storage_options)
+        root, pattern = _locate(store, path)
+        if isinstance(pattern, str):
+            root, pattern = f"{root}/{pattern}", []
+        root = store.canonical(root).rstrip("/") + "/"
+        if root.startswith(folder + "/"):
+            return path
+        if folder.startswith(root) and _glob(folder[len(root) :].split("/"), pattern, True):
+            return path
+    return None
+
+
+def _locate(store: Store, path: str) -> tuple[str, str | list[str]]:
+    """A folder, and in it one file's name or the parts of a glob (none for everything).
+
+    A path that exists is never a glob, whatever brackets it has.
+    """
+    folder, _, name = path.rpartition("/")
+    if store.stat(path):
+        return folder, name
+    parts: list[str] = []
+    while re.search(r"[*?\[]", path) and not store.is_folder(path):
+        path, _, part = path.rpartition("/")
+        parts.insert(0, part)
+    return path, parts
+
+
+def _above_partitions(folder: str) -> str:
+    parts = folder.split("/")
+    return "/".join(parts[: len(parts) - len(list(takewhile(is_partition, reversed(parts))))])
+
+
+def _is_marker(name: str) -> bool:
+    hidden = name.startswith((".", "~$")) or (name.startswith("_") and not is_partition(name))
+    return hidden or (name.lower().endswith(_TEMPORARY) and not is_partition(name))
+
+
+def _matches(store: Store, folder: str, pattern: str | list[str]) -> dict[str, Stat]:
+    if isinstance(pattern, str):
+        stat = store.stat(f"{folder}/{pattern}")
+        return {pattern: stat} if stat else {}
+
+    def enter(relative: str) -> bool:
+        parts = relative.split("/")
+        if not _glob(parts, pattern, is_folder=True) and parts[-1] not in _TABLE_FORMATS:
+            return False
+        _check_name(store, posixpath.dirname(f"{folder}/{relative}"), parts[-1])
+        return not _is_marker(parts[-1])
+
+    return {
+        name: stat
+        for name, stat in store.walk(folder, enter).items()
+        if not _is_marker(name.rpartition("/")[2]) and _glob(name.split("/"), pattern)
+    }
+
+
+def _glob(parts: list[str], pattern: list[str], is_folder: bool = False) -> bool:
+    """Whether the path matches, lies in a folder that does, or is a folder that may hold one."""
+    if not pattern or not parts:
+        return not pattern or is_folder
+    if pattern[0] == "**":
+        return _glob(parts, pattern[1:], is_folder) or _glob(parts[1:], pattern, is_folder)
+    return fnmatchcase(parts[0], pattern[0]) and _glob(parts[1:], pattern[1:], is_folder)
+
+
+def _is_csv(store: Store, path: str, stat: Stat, named: bool) -> bool | None:
+    """None for a file that is not a table."""
+    lowered = path.lower()
+    if lowered.endswith(_PARQUET + _CSV):
+        return lowered.endswith(_CSV)
+    if named:
+        return lowered.endswith((".txt", ".txt.gz"))
+    if not stat.size:
+        return None
+    with store.open(path) as file:  # Hive and Athena write Parquet with no suffix
+        return False if file.read(4) == b"PAR1" else None
+
+
+def _refuse_table_format(store: Store, folder: str) -> None:
+    """Looks above the input too, which may name one partition of such a table."""
+    top = _above_partitions(folder)
+    for name in (*_TABLE_FORMATS, "metadata"):
+        if store.is_folder(f"{top}/{name}"):
+            _check_name(store, top, name)
+    if top.endswith("/data"):
+        _check_name(store, top.removesuffix("/data"), "metadata")
+
+
+def _check_name(store: Store, folder: str, name: str) -> None:
+    kind = _TABLE_FORMATS.get(name)
+    if name == "metadata" and any("metadata.json" in n for n in store.names(f"{folder}/{name}")):
+        kind = "Iceberg"
+    if kind:
+        raise DataError(
+            f"{folder} is a table in {kind} format. Its Parquet files include deleted and replaced "
+            "rows, which only its log can tell apart. Export the current rows as plain Parquet."
+        )
+
+
+def _check_entry(path: str, found: list[SourceFile], skipped: list[str]) -> None:
+    if not found:
+        others = f" It has only {listed(skipped, 3)}." if skipped else ""
+        raise DataError(f"No Parquet or CSV files found at {path}.{others} Check the path.")
+    if len(found) > MAX_FILES:
+        raise DataError(f"{path} has over {MAX_FILES:,} files. Compact them, or narrow the path.")
+    if other := next((file for file in found if file.is_csv != found[0].is_csv), None):
+        raise DataError(
+            f"{path} holds both Parquet and CSV ({found[0].name}, {other.name}), which may be the "
+            "same rows twice. Use a glob such as *.parquet, or list both kinds."
+        )
+
+
+def _check_layout(files: list[SourceFile]) -> None:
+    keys = list(partition_values(files[0].partition))
+    for file in {file.partition: file for file in files}.values():
+        if list(partition_values(file.partition)) != keys:
+            raise DataError(
+                f"{files[0].path} and {file.path} lie under different partition keys. Move one, or "
+                "use a glob that takes one layout."
+            )

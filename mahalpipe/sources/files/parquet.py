@@ -1,0 +1,136 @@
+"""Decoding Parquet in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mahalpipe.sources.arrow import one_batch
+from mahalpipe.sources.files.footers import ParquetSource, check_unchanged, open_parquet, reading
+
+BATCH_BYTES = 1 << 24
+# What a column's reader holds while it streams: a dictionary, a page, and their decoded forms.
+_READER_BYTES = 4 << 20
+_STREAMED_ROWS = 1 << 17
+_PROBED_ROWS = 4096  # fewer rows than this are read without asking how large they are
+_SMALL_FILE_BYTES = 1 << 20
+_PREFETCH_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    columns: tuple[str, ...]
+    batch_rows: int
+    keys: tuple[str, ...] = ()  # text columns that may stay dictionary-coded
+    unsized: tuple[str, ...] = ()  # carried columns whose values may be of any length
+    threads: bool = False  # decode columns in parallel, when there are cores to spare
+
+
+def decoding_bytes(n_rows: int, batch_rows: int, request: ReadRequest) -> int:
+    """What decoding a row group holds, the batch in hand included."""
+    n_columns, reader_bytes = len(request.columns), min(_READER_BYTES, 32 * n_rows)
+    if _by_column(n_rows, request):
+        return 8 * n_rows * n_columns + _READER_BYTES * 2 + len(request.unsized) * reader_bytes
+    return n_columns * (reader_bytes + 16 * min(batch_rows, _STREAMED_ROWS))
+
+
+def _by_column(n_rows: int, request: ReadRequest) -> bool:
+    """Whether to decode a row group whole, a column at a time. Below this size that takes less
+    memory than the columns' readers do in step, and it is kinder to the processor's cache."""
+    worthwhile = len(request.columns) > 32 or (n_rows >= 1 << 16 and not request.unsized)
+    return worthwhile and 8 * n_rows <= _READER_BYTES
+
+
+def read_row_groups(
+    source: ParquetSource, row_groups: range, request: ReadRequest
+) -> Iterator[pa.RecordBatch]:
+    stored, largest = source.stored, max(source.row_groups, default=(0, 0))
+    n_rows = sum(source.row_groups[place][0] for place in row_groups)
+    with reading(stored), ExitStack() as stack:
+        fetch_ahead, buffer_size = False, 1 << 14
+        if stored.stat.size <= _SMALL_FILE_BYTES:
+            contents = stored.store.read_end(stored.path, stored.stat.size, stored.stat.size)
+            handle, buffer_size = pa.BufferReader(contents), 0
+        elif stored.store.remote:
+            handle = stack.enter_context(stored.store.open(stored.path))
+            fetch_ahead, buffer_size = largest[1] < _PREFETCH_BYTES, 1 << 21
+        else:
+            handle = stack.enter_context(pa.OSFile(stored.path))
+            if _by_column(largest[0], request) and not request.unsized:
+                buffer_size = 0  # each column in one read
+        parquet = open_parquet(
+            handle,
+            read_dictionary=request.keys or None,
+            pre_buffer=fetch_ahead,
+            buffer_size=buffer_size,
+        )
+
+        if n_rows <= _PROBED_ROWS:
+            whole = parquet.read_row_groups(row_groups, request.columns, use_threads=False)
+            yield from whole.to_batches(request.batch_rows)
+        elif _by_column(largest[0], request):
+            for place in row_groups:
+                yield from _read_by_column(parquet, place, request, fetch_ahead)
+        else:
+            batch_rows = _batch_rows(parquet, row_groups[0], request)
+            # One call per row group lets go of what was fetched for the one before.
+            for run in [[place] for place in row_groups] if fetch_ahead else [list(row_groups)]:
+                yield from parquet.iter_batches(batch_rows, run, request.columns, request.threads)
+    check_unchanged(stored)
+
+
+def _batch_rows(parquet: pq.ParquetFile, row_group: int, request: ReadRequest) -> int:
+    """Footers do not give the decoded size of text, so the first rows are measured."""
+    batch_rows = min(request.batch_rows, _STREAMED_ROWS)
+    if request.unsized:
+        for first in parquet.iter_batches(256, [row_group], request.unsized, use_threads=False):
+            return min(batch_rows, max(BATCH_BYTES * len(first) // max(first.nbytes, 1), 16))
+    return batch_rows
+
+
+def _read_by_column(
+    parquet: pq.ParquetFile, row_group: int, request: ReadRequest, remote: bool
+) -> Iterator[pa.RecordBatch]:
+    """Columns whose values may be of any length are streamed all the same."""
+    n_rows = parquet.metadata.row_group(row_group).num_rows
+    # Several columns to a call where calls are dear beside the rows, or can use spare cores.
+    step = max((1 << 17) // max(n_rows, 1), 16 if remote else 4 if request.threads else 1)
+    sized = [name for name in request.columns if name not in request.unsized]
+    columns: dict[str, pa.ChunkedArray] = {}
+    for start in range(0, len(sized), step):
+        part = parquet.read_row_group(row_group, sized[start : start + step], request.threads)
+        columns |= zip(part.column_names, part.columns, strict=True)
+    table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
+    if not request.unsized:
+        yield from table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
+        return
+    batch_rows, start = _batch_rows(parquet, row_group, request), 0
+    for batch in parquet.iter_batches(batch_rows, [row_group], request.unsized, request.threads):
+        arrays = [*table[start : start + len(batch)].columns, *batch.columns]
+        yield from pa.Table.from_arrays(arrays, [*columns, *batch.schema.names]).to_batches()
+        start += len(batch)
+
+
+def coalesced(batches: Iterable[pa.RecordBatch], batch_rows: int) -> Iterator[pa.RecordBatch]:
+    """Joins runs of small batches, which cost as many calls each as large ones."""
+    run: list[pa.RecordBatch] = []
+    n_rows = n_bytes = 0
+
+    def flush() -> pa.RecordBatch:
+        nonlocal run, n_rows, n_bytes
+        joined = run[0] if len(run) == 1 else one_batch(pa.Table.from_batches(run))
+        run, n_rows, n_bytes = [], 0, 0
+        return joined
+
+    for batch in filter(len, batches):
+        if run and (n_rows + len(batch) > batch_rows or batch.schema != run[0].schema):
+            yield flush()
+        run.append(batch)
+        n_rows, n_bytes = n_rows + len(batch), n_bytes + batch.get_total_buffer_size()
+        del batch  # see `Reader.batches`
+        if 2 * n_rows >= batch_rows or 2 * n_bytes > BATCH_BYTES:
+            yield flush()
+    if run:
+        yield flush()

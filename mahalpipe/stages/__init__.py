@@ -1,1 +1,0 @@
-"""The passes over the data, and the one sequence of them that every interface runs."""
