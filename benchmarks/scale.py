@@ -78,8 +78,7 @@ def growth():
 def files():
     """The worst case for the driver: a folder, and so a unit, per file."""
     from mahalpipe.engine.graph import build_graph
-    from mahalpipe.sources.dataset import Planner
-    from mahalpipe.sources.files.listing import list_files
+    from mahalpipe.pipeline import stages
 
     root = WORK / "many-files"
     for day in range(0 if root.exists() else 1000):
@@ -90,8 +89,9 @@ def files():
         seed.unlink()
     job = job_file(root)
     planning = timed([*COMMAND, "check", job])
-    source = mahalpipe.load_job(job).input
-    units = Planner(None).plan(list_files(source), source, "input").units
+    loaded = mahalpipe.load_job(job)
+    with stages.workspace_for(loaded) as workspace:
+        units = stages.plan(loaded, "run", True, workspace).input.units
     start = time.perf_counter()
     graph = build_graph(units, [unit.n_rows for unit in units], len, max)
     from dask.order import order

@@ -18,13 +18,15 @@ from mahalpipe.storage import store_for
 @task
 def promote_if_no_worse(job: str, promoted: str) -> dict[str, Any]:
     settings = mahalpipe.load_job(job)
-    source, options = settings.training, settings.output_storage_options
+    source = settings.training
+    options = settings.output_storage_options
     candidate = mahalpipe.load(f"{settings.output.path}/model.json", options)
     evaluation = candidate.summary.get("evaluation")
     if not evaluation or evaluation["on"] != "holdout":
         raise mahalpipe.JobError(f"{job} gives no holdout to judge by. Set `classify.holdout`.")
 
-    to_beat, store = None, store_for(promoted, options)
+    to_beat = None
+    store = store_for(promoted, options)
     if store.stat(promoted) or store.stat(f"{promoted}/model.json"):
         current = mahalpipe.load(promoted, options)
         for key in ("classify.holdout", "model.seed"):

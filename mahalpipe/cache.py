@@ -1,36 +1,25 @@
-"""Small results kept between runs. An entry that fails its checksum counts as absent."""
+"""Small results kept between runs."""
 
-import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from mahalpipe.encoding import from_bytes, to_bytes
+from mahalpipe.encoding import seal, unseal
 from mahalpipe.storage import Store
 
-
-def seal(tree: Any, label: str) -> bytes:
-    """JSON with a checksum. The label is summed too, so one entry cannot pass for another."""
-    body = to_bytes(tree)
-    checksum = hashlib.sha256(label.encode() + body).hexdigest()
-    return b'{"sha256":"%s","body":%s}' % (checksum.encode(), body)
-
-
-def unseal(data: bytes | None, label: str) -> Any:
-    if data is None:
-        return None
-    checksum, body = data[11:75], data[84:-1]
-    intact = hashlib.sha256(label.encode() + body).hexdigest().encode() == checksum
-    return from_bytes(body) if intact else None
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Cache:
+    """A folder of results, each named by a key: a hash of all that it depends on. One that fails
+    its checksum counts as absent."""
+
     store: Store = field(repr=False)
     folder: str
-    trusted: bool = True  # False under --force: entries are written but not read
+    trusted: bool = True  # False under --force: results are written but not read
 
-    def get(self, key: str) -> Any:
-        return unseal(self.store.read(f"{self.folder}/{key}"), key) if self.trusted else None
+    def get(self, kind: type[T], key: str) -> T | None:
+        return unseal(kind, self.store.read(f"{self.folder}/{key}"), key) if self.trusted else None
 
-    def put(self, key: str, tree: Any) -> None:
-        self.store.write(f"{self.folder}/{key}", seal(tree, key))
+    def put(self, key: str, value: Any) -> None:
+        self.store.write(f"{self.folder}/{key}", seal(value, key))

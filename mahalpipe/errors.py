@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 
 class MahalpipeError(Exception):
+    """Any failure of ours. `exit_code` is what the command line exits with."""
+
     exit_code = 1
 
 

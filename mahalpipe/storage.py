@@ -13,6 +13,8 @@ from mahalpipe.errors import JobError
 
 
 class Stat(NamedTuple):
+    """What tells one state of a file from another."""
+
     size: int
     version: str  # changes when the file is rewritten
 

@@ -1,4 +1,6 @@
+import csv
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -12,6 +14,7 @@ from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import mahalpipe
+from mahalpipe.pipeline.stages import execute
 
 from support import B, column, gaussian, oracle, table
 
@@ -207,3 +210,44 @@ def test_concurrent_calls_leave_the_callers_blas_threads_as_they_were():
         before = threadpool_info()
         list(pool.map(model.score, [FRAME] * 100))
         assert threadpool_info() == before
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"outliers": {"p_values": "empirical"}},
+        {"outliers": {"top": 7}},
+        {"outliers": {"distance": 2, "missing": "partial"}},
+        {"outliers": {"alpha": 0.2}, "classify": {"label": "g", "reject": True}},
+        {"outliers": {"fdr": 0.5}, "group_by": "g"},
+    ],
+    ids=str,
+)
+def test_a_saved_model_keeps_its_decision(site, keys):
+    rows = np.exp(gaussian(400) - 10)
+    rows[5, 0] = np.nan
+    data = table(rows, g=np.arange(400) % 2)
+    expected = site.result(data, **keys).drop_columns("x")
+    assert 0 < expected["is_outlier"].to_pylist().count(True) < 200
+    model = mahalpipe.fit(data, features="[xyz]", **keys)
+    model.save(site.root / "m.json")
+    for each in (model, mahalpipe.load(site.root / "m.json"), site.model()):
+        assert each.score(data).drop_columns("x") == expected
+    shutil.move(site.output, site.root / "first")
+    assert site.result(model={"path": str(site.root / "first")}).drop_columns("x") == expected
+
+
+def test_a_changed_rule_reaches_the_saved_model_without_a_refit(site):
+    site.write(data := table(gaussian(400)))
+    first = site.run()
+    again = execute(mahalpipe.load_job(site.job(outliers={"top": 9})), "fit")
+    assert (again["model_id"], again["files"]["read_for_fit"]) == (first["model_id"], 0)
+    assert column(site.model().score(data), "is_outlier").sum() == 9
+    assert column(site.model().score(data, outliers={"top": 2}), "is_outlier").sum() == 2
+
+
+def test_a_long_csv_cell_leaves_the_csv_module_as_it_was(site):
+    before = csv.field_size_limit()
+    site.write("x,y\n1,2\n3,4\n5,six\n7,8\n", "a.csv")
+    site.refuses("line 4")
+    assert csv.field_size_limit() == before

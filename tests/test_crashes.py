@@ -191,3 +191,20 @@ def test_a_second_run_says_who_holds_the_lock(site, slow_job):
     assert (first.returncode, second.returncode) == (0, 1)
     assert f"process {first.pid} on" in second.stderr
     assert len(site.scores()) == 600_000
+
+
+@pytest.mark.parametrize("moves", [0, 2, 5])
+def test_check_says_that_a_commit_is_pending_and_leaves_it_so(site, monkeypatch, moves):
+    site.split(table(gaussian(300)), 3)
+    site.run()
+    site.split(table(gaussian(400)), 4)
+    move, calls = Store.move, itertools.count()
+    with monkeypatch.context() as patch, pytest.raises(mahalpipe.RunError):
+        patch.setattr(Store, "move", lambda *given: move(*given) if next(calls) < moves else 1 / 0)
+        site.run()
+    before = snapshot(site.output)
+    result = cli("check", site.job_file())
+    assert result.returncode == 0 and "A commit is pending" in result.stdout
+    assert snapshot(site.output) == before
+    assert len(site.result()) == 400
+    assert "pending" not in cli("check", site.job_file()).stdout

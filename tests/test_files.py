@@ -278,7 +278,7 @@ def test_text_beside_a_number_is_read_as_a_number(site, in_folders, where, month
     ("value", "where", "message"),
     [
         ("north", "key = 1", "`key` as a number, which 'north' cannot be.*quotes"),
-        ("2026-03-05", "key > 2026-03-01", "'2026-03-05' cannot be.*quotes"),
+        ("2026-03-05", "key > 2026-03-01", "2026-03-01, which SQL reads as arithmetic.*quotes"),
         ("1234567890123456789", "key = 1234567890123456790", "long ids"),
         ("06", "key IN (6, '09')", "numbers and text"),
         ("06", "substr(key, 1, 2) = 6", "compares text with a number"),

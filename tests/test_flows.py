@@ -11,11 +11,12 @@ import httpx
 import numpy as np
 import pytest
 import s3fs
+from prefect import flow
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import mahalpipe
 from mahalpipe import flows
-from mahalpipe.pipeline.run import Run
+from mahalpipe.pipeline import stages
 
 from services import free_port, s3_server, started, wait_for
 from support import ROOT, B, cli, gaussian, table
@@ -70,9 +71,7 @@ def test_diamonds_as_a_flow_shows_tasks_progress_logs_and_the_summary(server, tm
     job = ROOT / "configs/diamonds.yaml"
     result = cli("run", job, "--set", f"output={tmp_path}", "--json", env=server.environment)
     assert json.loads(result.stdout)["outliers"] == 2677
-    assert tasks_of_last_run(server, 5) == dict.fromkeys(
-        ["list", "plan", "fit", "score", "publish"], 1
-    )
+    assert tasks_of_last_run(server, 4) == dict.fromkeys(["plan", "fit", "score", "publish"], 1)
     artifacts = records(server, "artifacts")
     assert any(
         each["key"] == "mahalpipe-diamonds" and "2,677" in each["data"] for each in artifacts
@@ -85,15 +84,15 @@ def test_diamonds_as_a_flow_shows_tasks_progress_logs_and_the_summary(server, tm
 
 def test_a_transient_failure_is_retried_and_a_changed_file_replans(server, site, monkeypatch):
     site.write(gaussian(100))
-    score, faults = Run.score, [lambda: site.write(gaussian(50)), lambda: os.close(-1)]
+    score, faults = stages.score, [lambda: site.write(gaussian(50)), lambda: os.close(-1)]
 
-    def unreliable(run):
+    def unreliable(*given):
         if faults:
             faults.pop(0)()
-        score(run)
+        return score(*given)
 
-    monkeypatch.setattr(Run, "score", unreliable)
-    monkeypatch.setattr(flows.jobs, "RETRY_SECONDS", [0])
+    monkeypatch.setattr(stages, "score", unreliable)
+    monkeypatch.setattr(flows.tasks, "RETRY_SECONDS", [0])
     assert flows.run_job(site.job_file())["rows"]["scored"] == 50
     assert not faults
 
@@ -102,7 +101,7 @@ def test_a_wrong_job_is_not_retried_and_prints_one_message(server, site):
     site.write(B[:2])
     result = cli("run", site.job_file(), "--prefect", "--quiet", env=server.environment)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
-    assert tasks_of_last_run(server, 3)["fit"] == 1
+    assert tasks_of_last_run(server, 2)["fit"] == 1
 
 
 def test_fit_job_then_score_job(server, site):
@@ -131,7 +130,7 @@ def test_no_secret_reaches_the_server(server, site):
             for f in ("[x, y]", "[w]")
         ]
     assert [result.returncode for result in results] == [0, 2]
-    tasks_of_last_run(server, 2)
+    tasks_of_last_run(server, 1)
     assert secret not in "".join(result.stdout + result.stderr for result in results)
     stored = [
         path.read_bytes() for path in Path(os.environ["PREFECT_HOME"]).rglob("*") if path.is_file()
@@ -208,3 +207,31 @@ def test_prefect_yaml_deploys_to_a_work_pool(server):
         "nightly",
         "weekly",
     }
+
+
+def test_the_stages_are_tasks_for_a_flow_of_ones_own(server, site):
+    site.write(gaussian(100))
+
+    @flow
+    def own(meddle):
+        plan = flows.plan(site.job_file(), force=True, overrides=["outliers.top=3"])
+        model = flows.fit(plan)
+        staged = flows.score(plan, model)
+        assert (model.rank == 3 and not (site.output / "scores").exists()) or meddle
+        if meddle:
+            site.run()
+        return flows.publish(plan, model, staged)
+
+    assert own(meddle=False)["outliers"] == 3
+    assert tasks_of_last_run(server, 4) == dict.fromkeys(["plan", "fit", "score", "publish"], 1)
+    with pytest.raises(mahalpipe.RunError, match="Another run has changed"):
+        own(meddle=True)
+
+
+def test_a_flow_takes_overrides_and_records_none_that_may_be_secret(server, site):
+    site.write(gaussian(100))
+    overrides = ["outliers.top=4", "output.storage_options={secret: never-recorded}"]
+    assert flows.run_job(site.job_file(), overrides=overrides)["outliers"] == 4
+    [run] = records(server, "flow_runs", sort="START_TIME_DESC", limit=1)
+    assert run["parameters"]["overrides"][0] == "outliers.top=4"
+    assert "never-recorded" not in json.dumps(run)

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import mahalpipe
 from mahalpipe.cli.check import check_job
 from mahalpipe.fitting import training
-from mahalpipe.pipeline import run
+from mahalpipe.pipeline import stages
 from mahalpipe.pipeline.stages import execute
 from mahalpipe.scoring import staging as scoring
 
@@ -106,7 +106,7 @@ def test_a_classifier_refits_from_the_new_day_alone(site):
 def test_new_numerics_invalidate_everything(site, monkeypatch):
     add_day(site, 1)
     site.run()
-    for module in (run, scoring, training):
+    for module in (scoring, training):
         monkeypatch.setattr(module, "NUMERICS", 999)
     assert work(site.run()) == (1, 1)
 
@@ -157,6 +157,25 @@ NEW = {"output": {"rescore": "new"}}
 def superseded_ids(site):
     files = sorted(site.output.glob("superseded/**/*.parquet"))
     return sorted(n for file in files for n in pq.ParquetFile(file).read()["id"].to_pylist())
+
+
+def test_compaction_after_a_change_to_new_raises_no_warning(site):
+    add_day(site, 1, "a.parquet", range(50)), add_day(site, 1, "b.parquet", range(50, 100))
+    site.run()
+    site.run(**NEW)
+    shutil.rmtree(site.input / "day=1")
+    add_day(site, 1, "all.parquet")
+    assert site.run(**NEW)["warnings"] == []
+    assert superseded_ids(site) == []
+
+
+def test_partitions_have_one_order_everywhere(site):
+    for day in (10, 9, 100):
+        add_day(site, day)
+    summary = site.run()
+    assert [each["partition"] for each in summary["partitions"]] == ["day=9", "day=10", "day=100"]
+    assert summary["training"]["last_partition"] == "day=100"
+    assert site.model().score(site.input)["id"].is_sorted()
 
 
 def test_a_file_gone_from_its_folder_needs_a_choice_too(site):
@@ -339,9 +358,9 @@ def test_history_survives_the_loss_of_the_manifest(site, lost):
 
 def test_a_file_that_changes_during_the_run_fails_it_by_name(site, monkeypatch):
     add_day(site, 1)
-    score = run.Run.score
+    score = stages.score
     monkeypatch.setattr(
-        run.Run, "score", lambda self: (add_day(site, 1, rows=range(50)), score(self))
+        stages, "score", lambda *given: add_day(site, 1, rows=range(50)) or score(*given)
     )
     with pytest.raises(mahalpipe.RunError, match=r"a\.parquet changed during the run"):
         site.run()

@@ -9,11 +9,12 @@ import dask
 import numpy as np
 import psutil
 import pytest
+from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 from distributed import Client
 
 import mahalpipe
-from mahalpipe.engine import Engine, cluster
+from mahalpipe.engine import Demand, Engine, cluster
 from mahalpipe.engine.graph import build_graph
 from mahalpipe.job.schema import EngineSettings
 from mahalpipe.storage import ObjectStore, Store
@@ -134,9 +135,7 @@ def test_memory_limits_how_many_units_run_at_once():
         return [number]
 
     with Engine(EngineSettings(workers=8, memory="1GB")) as engine:
-        assert engine.map_reduce(None, range(8), unit, add, unit_bytes=350_000_000) == list(
-            range(8)
-        )
+        assert engine.map_reduce(None, range(8), unit, add, Demand(350_000_000)) == list(range(8))
     assert len(threads) == 2
 
 
@@ -171,8 +170,31 @@ def test_tiny_units_take_one_thread_unless_they_wait_on_a_network_or_more_are_as
     def at_once(store, **settings):
         engine = Engine(EngineSettings(**settings))
         engine.work_on([(store, "")])
-        return engine.allot(1000, unit_bytes=100_000)[0]
+        return engine.allot(1000, Demand(100_000)).at_once
 
     assert at_once(Store()) == 1
     assert at_once(Store(), workers=3) == 3
     assert at_once(ObjectStore({})) == at_once(Store(), scheduler="processes") == CPU_COUNT
+
+
+def test_a_shared_worker_keeps_its_blas_threads(site, address):
+    def blas_threads(limit=None):
+        from threadpoolctl import threadpool_info, threadpool_limits
+
+        threadpool_limits(limit, "blas")
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    site.split(table(gaussian(1000)), 4)
+    with Client(address) as client:
+        site.run()
+        before = client.run(blas_threads, 2)
+        site.run(force=True)
+        assert client.run(blas_threads) == before
+
+
+def test_dasks_own_callbacks_see_the_tasks(site):
+    site.split(table(gaussian(1000)), 4)
+    finished = []
+    with Callback(posttask=lambda key, *_: finished.append(key)):
+        site.run()
+    assert len(finished) >= 8

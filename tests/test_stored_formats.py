@@ -14,8 +14,6 @@ OUTPUTS = sorted((ROOT / "tests/stored").glob("*/*"))
 each_output = pytest.mark.parametrize(
     "stored", OUTPUTS, ids=lambda path: f"{path.parent.name}-{path.name}"
 )
-# These scored the rows that they were fitted on, which a format-1 model does not recognise.
-SCORED_THEIR_OWN_ROWS = {"groups", "rbf"}
 
 
 def assert_scores_as_stored(model, stored):
@@ -25,8 +23,8 @@ def assert_scores_as_stored(model, stored):
     again = model.score(before.select(["x", "y", "z", "g"]), **keys)
     assert again.schema == before.schema
     for name in before.column_names:
-        if stored.name in SCORED_THEIR_OWN_ROWS and name in ("p_value", "is_outlier"):
-            continue
+        if stored.name == "rbf" and name == "p_value":
+            continue  # written before the release settled how classes share `empirical`
         if before[name].type == "double":
             assert_allclose(column(again, name), column(before, name), rtol=1e-9)
         else:

@@ -77,13 +77,13 @@ def test_a_sample_that_is_tiny_beside_the_whole_is_a_good_enough_start():
         np.vstack([rows.T - 10, np.ones(len(rows))]), labels * 1, np.ones(len(rows))
     )
     sample = svm.Examples(examples.rows[:, :100], examples.codes[:100], np.full(100, 4000.0))
-    lots = np.random.default_rng(0).random(len(rows))
+    draws = np.random.default_rng(0).random(len(rows))
     found = svm.solve_in_passes(
         sample,
         sample.cost,
         2,
         lambda each: [p.solve() for p in each],
-        lambda probes: svm.read_probes(probes, examples, lots),
+        lambda probes: svm.read_probes(probes, examples, draws),
     )
     whole = examples.problem(1)
     assert found.converged.all() and found.passes <= 5

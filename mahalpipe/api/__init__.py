@@ -1,17 +1,17 @@
 """The Python API."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from mahalpipe.api.distances import distance
 from mahalpipe.api.models import Model, compare, fit, load
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.loading import JobLike
+from mahalpipe.report.summary import RunSummary
 
 __all__ = ["Job", "Model", "compare", "distance", "fit", "load", "load_job", "run"]
 
 
-def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> dict[str, Any]:
+def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> RunSummary:
     """Fit, then score, as `mahalpipe run` does, and return the summary.
 
     `job` is a path, a dict or a Job. Each override is `key.path=value`, as for `--set`.

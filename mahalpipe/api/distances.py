@@ -25,7 +25,8 @@ def distance(
     if (covariance is None) == (precision is None):
         raise DataError("Pass exactly one of `covariance` and `precision`.")
     try:
-        first, second = np.asarray(u, np.float64), np.asarray(v, np.float64)
+        first = np.asarray(u, np.float64)
+        second = np.asarray(v, np.float64)
     except (TypeError, ValueError) as error:
         raise DataError(f"`u` and `v` must hold numbers ({error}).") from None
     if {first.ndim, second.ndim} - {1, 2} or not 0 < first.shape[-1] == second.shape[-1]:

@@ -1,6 +1,7 @@
 """Scoring into memory rather than into files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.api import frames
-from mahalpipe.api.inputs import is_path, opened
+from mahalpipe.api.inputs import opened
 from mahalpipe.engine import Engine
-from mahalpipe.engine.passes import run_pass
+from mahalpipe.engine.passes import Parts, run_pass
 from mahalpipe.errors import UserError
-from mahalpipe.fitting.training import Training, TrainingPlan
+from mahalpipe.fitting.training import Training, TrainingRows
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
@@ -21,6 +22,7 @@ from mahalpipe.scoring import columns as output_columns
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.open import is_path
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Ints
 
@@ -28,14 +30,15 @@ from mahalpipe.stats.arrays import Ints
 def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[str] | None) -> Any:
     with opened(data, job, job.input, model, names) as (dataset, engine):
         catalog = dataset.catalog
-        keep = output_columns.carried_names(catalog, job)
+        keep = output_columns.carried_names(catalog, job.output, model.spec)
         # Files must be read for their columns; a table in memory has them already.
-        read = keep + catalog.partition_keys if is_path(data) else []
+        read = keep + catalog.partition_columns if is_path(data) else []
         carried = output_columns.carried_schema(catalog, read)
-        job, trained = _training_rows(job, model, dataset, engine)
-        scorer = Scorer.make(job, model, dataset, read, trained).with_cutoff(engine, dataset)
+        model = _recognising(model, dataset, engine)
+        scorer = Scorer.make(job, model, dataset, read).with_cutoff(engine, dataset)
         step = partial(_score_batch, scorer, job.output, carried)
-        parts = run_pass(engine, "Scoring", dataset, scorer.reader, step) or []
+        found = run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes)
+    parts = found.items if found else ()
     if parts:
         scores = pa.Table.from_batches([part.scores for part in parts])
     else:
@@ -50,45 +53,37 @@ def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[st
     return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores)
 
 
-def as_fitted(job: Settings, model: FittedModel, where: str | None) -> Settings:
-    """A job that would pick training rows as the model's did."""
-    source = job.input.model_copy(
-        update={"where": where, "null_values": model.settings["null_values"]}
-    )
-    return job.model_copy(update={"features": model.feature_entries, "train": source})
-
-
-def _training_rows(
-    job: Settings, model: FittedModel, dataset: Dataset[Unit], engine: Engine
-) -> tuple[Settings, dict[str, str]]:
-    """The exact law needs to know whether these are the very rows that the model was fitted on.
-    Equal counts and means say that they are."""
-    facts = model.training
-    if (
-        dataset.n_rows != facts.get("rows_total")
-        or not Law.choose(model, job.outliers.p_values).exact.any()
-    ):
-        return job, {}
-    fitting = as_fitted(job, model, facts["where"])
+def _recognising(model: FittedModel, dataset: Dataset[Unit], engine: Engine) -> FittedModel:
+    """The model, told that these are the very rows that it was fitted on if they have its counts
+    and means. The exact law needs to know."""
+    provenance = model.provenance
+    if dataset.n_rows != provenance.rows_total or not Law.of(model).exact.any():
+        return model
     try:
-        plan = TrainingPlan.make(fitting, dataset.filtered_by(facts["where"], "train"))
-        found, gaussians = Training.survey(plan, engine, None).moments, model.gaussians
+        filtered = dataset.filtered_by(provenance.where, "train")
+        rows = TrainingRows.make(filtered, model.features, model.spec, refuse_missing=False)
+        found = Training.start(rows, engine).moments
     except UserError:  # such as a missing label column: then they are other rows
-        return job, {}
+        return model
+    gaussians = model.gaussians
     same = np.array_equal(found.count, gaussians.count) and np.allclose(
         found.mean, gaussians.mean, rtol=1e-14, atol=1e-9 * gaussians.factor.sd
     )
-    pieces = (piece for unit in dataset.units for piece in unit.pieces)
-    return fitting, {piece.identity: piece.name for piece in pieces if same}
+    if not same:
+        return model
+    identities = tuple(piece.identity for unit in dataset.units for piece in unit.pieces)
+    return replace(model, provenance=replace(provenance, identities=identities))
 
 
 class _Part(NamedTuple):
+    """The scores of one batch."""
+
     scores: pa.RecordBatch
     rows: Ints  # their numbers in the table
 
 
-def _score_batch(scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch) -> list[_Part]:
+def _score_batch(scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch) -> Parts[_Part]:
     verdict = scorer.judge(batch)
     scores = output_columns.result_batch(scorer, batch, verdict, carried, output)
     rows = batch.unit.pieces[0].first_row + batch.positions()
-    return [_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows)]
+    return Parts((_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows),))

@@ -1,10 +1,11 @@
-"""The `data` argument: a path, or a table in memory."""
+"""The arguments of a call, as a job and an opened source."""
 
-import os
+import inspect
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from mahalpipe.cache import Cache
 from mahalpipe.engine import Engine
@@ -13,30 +14,44 @@ from mahalpipe.job import Settings, Source, settings_from
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.pipeline.failures import explained
 from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
-from mahalpipe.sources.dataset import Dataset, Planner
-from mahalpipe.sources.files.listing import list_files
-from mahalpipe.sources.memory import table_dataset
+from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.open import Opener, is_path
 from mahalpipe.sources.units import Unit
 from mahalpipe.storage import Store
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Section = Mapping[str, Any]  # a section of a job, such as {"alpha": 0.001}
 
-def is_path(data: Any) -> bool:
-    paths = data if isinstance(data, list | tuple) and data else [data]
-    return isinstance(paths[0], str | os.PathLike)
+
+def explaining_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """A keyword that the function lacks gets the message that it would get in a job."""
+    known = inspect.signature(function).parameters.keys()
+
+    @wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if unknown := keywords.keys() - known:
+            settings_for(None, {name: keywords[name] for name in unknown})
+            raise JobError(
+                f"`{min(unknown)}` is no setting of `{function.__name__}`. Leave it out."
+            )
+        return function(*arguments, **keywords)
+
+    return checked
 
 
-def settings_for(data: Any, keywords: Mapping[str, Any]) -> Settings:
-    """Job keys as keywords, with `data` as the input."""
-    section = keywords.get("input") or {}
+def settings_for(data: Any, sections: Mapping[str, Any]) -> Settings:
+    """The job that has `data` as its input, and those of the sections that are not None."""
+    sections = {name: value for name, value in sections.items() if value is not None}
+    section = sections.get("input") or {}
     if not isinstance(section, Mapping) or "path" in section:
         raise JobError("`data` is the input. `input` takes its other keys, such as `where`.")
     if is_path(data):
-        keywords = {**keywords, "input": {**section, "path": data}}
-    settings = settings_from(keywords)
+        sections["input"] = {**section, "path": data}
+    settings = settings_from(sections)
+    for_files = settings.output.model_fields_set & {"path", "rescore", "report"}
     unusable = settings.model_fields_set & {"alerts", "schedule"}
-    unusable |= {
-        f"output.{key}" for key in settings.output.model_fields_set & {"path", "rescore", "report"}
-    }
+    unusable |= {f"output.{name}" for name in for_files}
     if unusable:
         raise JobError(f"`{min(unusable)}` applies to jobs that write files. Use `mahalpipe.run`.")
     return settings
@@ -50,20 +65,15 @@ def opened(
     saved: FittedModel | None,
     array_names: Sequence[str] | None,
 ) -> Iterator[tuple[Dataset[Unit], Engine]]:
-    key = "input" if source is job.input else "train"
-    if not is_path(data):
-        # A table is already here, so a cluster that merely happens to be active is passed over.
-        scheduler = job.engine.scheduler or "threads"
-        settings = job.engine.model_copy(update={"scheduler": scheduler})
-        with explained(job), Engine(settings) as engine:
-            yield table_dataset(data, source, key, array_names), engine
-        return
-    scratch = tempfile.TemporaryDirectory(prefix="mahalpipe-")
-    with explained(job), scratch as folder, Engine(job.engine) as engine:
-        listing = list_files(source)
-        paths = [(listing.files[0].store, listing.files[0].path)]
-        if any(file.is_csv for file in listing.files):
-            paths.append((Store(), folder))
-        engine.work_on(paths)
-        copies = CsvCopies(engine, Cache(Store(), folder), csv_needs(job, saved))
-        yield Planner(copies).plan(listing, source, key), engine
+    with explained(job), ExitStack() as stack:
+        settings = job.engine
+        scratch = ""
+        if is_path(data):
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mahalpipe-"))
+        elif settings.scheduler is None:
+            # A table is already here, so a cluster that merely happens to be active is passed over.
+            settings = settings.model_copy(update={"scheduler": "threads"})
+        engine = stack.enter_context(Engine(settings))
+        opener = Opener(CsvCopies(engine, Cache(Store(), f"{scratch}/csv"), csv_needs(job, saved)))
+        section = "input" if source is job.input else "train"
+        yield opener.open(data, source, section, array_names), engine

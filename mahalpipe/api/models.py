@@ -9,95 +9,95 @@ from typing import Any
 
 import numpy as np
 
-from mahalpipe.api.in_memory import as_fitted, score_table
-from mahalpipe.api.inputs import is_path, opened, settings_for
+from mahalpipe.api.in_memory import score_table
+from mahalpipe.api.inputs import Section, explaining_keywords, opened, settings_for
 from mahalpipe.api.order import require_one_order
 from mahalpipe.encoding import plain
 from mahalpipe.errors import JobError
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.models import fit_model
-from mahalpipe.fitting.training import TrainingPlan
+from mahalpipe.fitting.plan import FitPlan
+from mahalpipe.fitting.training import TrainingRows
 from mahalpipe.job import Settings
-from mahalpipe.job.schema import RULES
+from mahalpipe.model.adoption import adopted
 from mahalpipe.model.compare import compare_models
 from mahalpipe.model.document import load_model, save_model
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.model.spec import adopt
 from mahalpipe.report.summary import describe_model
 from mahalpipe.scoring import columns as output_columns
 from mahalpipe.sources.memory import kind_of
+from mahalpipe.sources.open import is_path
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.storage import is_url, store_for
 
 PathLike = str | os.PathLike[str]
-_SCORING_KEYS = ("outliers", "output", "engine")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A fitted model. Get one from `fit` or `load`."""
 
-    _fitted: FittedModel
-    _keywords: Mapping[str, Any] = field(default_factory=dict)  # how to score, unless told anew
+    fitted: FittedModel
+    _sections: Mapping[str, Section] = field(default_factory=dict)  # for `score`, from `fit`
 
     @property
     def features(self) -> list[str]:
-        return self._fitted.feature_names
+        return self.fitted.feature_names
 
     @property
     def feature_entries(self) -> list[str | dict[str, str]]:
         """The features as a job lists them, with any expressions."""
-        return self._fitted.feature_entries
+        return self.fitted.feature_entries
 
     @property
     def keys(self) -> list[Any] | None:
         """The classes, or the groups as tuples of text. None for a plain fit."""
-        model = self._fitted
-        if model.label:
+        model = self.fitted
+        if model.strata.label:
             return output_columns.class_values(model).to_pylist()
-        return list(model.keys) if model.group_by else None
+        return list(model.strata.values) if model.strata.group_by else None
 
     @property
     def mean(self) -> Floats:
         """(n_features,), or one row for each of `keys`."""
-        return self._by_key(self._fitted.gaussians.mean)
+        return self._by_key(self.fitted.gaussians.mean)
 
     @property
     def covariance(self) -> Floats:
         """(n_features, n_features), or one matrix for each of `keys`."""
-        return self._by_key(self._fitted.gaussians.covariance)
+        return self._by_key(self.fitted.gaussians.covariance)
 
     def _by_key(self, stack: Floats) -> Floats:
-        model = self._fitted
-        view = np.broadcast_to(stack, (len(model.keys), *stack.shape[1:]))  # read-only
-        return view if model.label or model.group_by else view[0]
+        model = self.fitted
+        view = np.broadcast_to(stack, (len(model.strata), *stack.shape[1:]))  # read-only
+        return view if model.strata.label or model.strata.group_by else view[0]
 
     @property
     def rank(self) -> int:
-        return self._fitted.rank
+        return self.fitted.rank
 
     @property
     def model_id(self) -> str:
-        return self._fitted.model_id
+        return self.fitted.model_id
 
     @property
     def warnings(self) -> list[str]:
-        return list(self._fitted.warnings)
+        return list(self.fitted.provenance.warnings)
 
     @property
     def summary(self) -> dict[str, Any]:
         """What `mahalpipe inspect --json` shows."""
-        model = self._fitted
+        model = self.fitted
         facts = {
-            "rows": model.training["rows"],
-            "settings": model.settings,
-            "warnings": model.warnings,
+            "rows": model.provenance.rows,
+            "settings": model.spec.by_setting(),
+            "decision": model.decision,
         }
         spread = {
             "mean": model.overall.mean[0],
             "sd": np.sqrt(diagonals(model.overall.covariance[0])),
         }
-        return plain(describe_model(model) | facts | spread)
+        return plain({**describe_model(model), **facts, **spread})
 
     def __repr__(self) -> str:
         return f"<Model {self.model_id}: {len(self.features)} features, rank {self.rank}>"
@@ -105,61 +105,113 @@ class Model:
     def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write JSON to `path`. A large model puts an .npz file beside it."""
         location = _location(path)
-        save_model(self._fitted, store_for(location, storage_options), location)
+        save_model(self.fitted, store_for(location, storage_options), location)
 
-    def score(self, data: Any, **keywords: Any) -> Any:
+    @explaining_keywords
+    def score(
+        self,
+        data: Any,
+        *,
+        outliers: Section | None = None,
+        output: Section | None = None,
+        input: Section | None = None,
+        engine: Section | None = None,
+        classify: Section | None = None,
+        model: Section | None = None,
+        group_by: str | Sequence[str] | None = None,
+    ) -> Any:
         """The table with its scores: pandas, Polars or Arrow as given, and Polars for a path.
         An array gives a Polars frame of the scores alone.
 
-        Keywords are the job keys `outliers`, `output`, `input` and `engine`. They are laid over
-        those given to `fit`.
+        Each keyword is the job's section of that name. `outliers` and `classify.reject` override
+        the model's own. Any setting of the fit that is stated must match it.
         """
-        model, job, names = self._fitted, self._job(data, keywords), self._names_for(data)
-        return score_table(data, job, model, names)
+        job, fitted = self._job(
+            data,
+            outliers=outliers,
+            output=output,
+            input=input,
+            engine=engine,
+            classify=classify,
+            model=model,
+            group_by=group_by,
+        )
+        return score_table(data, job, fitted, self._names_for(data))
 
-    def holdout_evaluation(self, data: Any, **keywords: Any) -> dict[str, Any] | None:
+    @explaining_keywords
+    def holdout_evaluation(
+        self, data: Any, *, input: Section | None = None, engine: Section | None = None
+    ) -> dict[str, Any] | None:
         """The evaluation on the rows of `data` that this model's `holdout` and `seed` keep back.
 
-        A row of a file stays held out as files come and go, so models fitted at different times
-        can be compared on the same rows. None if there are no such rows.
+        A row stays held out as files come and go, so models fitted at different times can be
+        compared on the same rows. None if there are no such rows.
         """
-        model, job = self._fitted, self._job(data, keywords)
-        if not (job.classify and job.classify.holdout):
+        job, model = self._job(data, input=input, engine=engine)
+        if not model.spec.holdout:
             raise JobError("This model has no holdout. Fit it with `classify.holdout`.")
-        with opened(data, job, job.input, model, self._names_for(data)) as (dataset, engine):
-            plan = TrainingPlan.make(as_fitted(job, model, job.input.where), dataset)
-            return evaluate_on(plan, engine, model)
+        with opened(data, job, job.input, model, self._names_for(data)) as (dataset, started):
+            rows = TrainingRows.make(dataset, model.features, model.spec, refuse_missing=False)
+            return evaluate_on(rows, started, model)
 
-    def _job(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
-        return self._adopted(data, keywords) if keywords or is_path(data) else self._usual_job
+    def _job(self, data: Any, **sections: Any) -> tuple[Settings, FittedModel]:
+        """The job that a call amounts to, and the model as that job scores with it."""
+        if is_path(data) or any(value is not None for value in sections.values()):
+            return self._adopted(data, sections)
+        return self._usual_job
 
     @cached_property
-    def _usual_job(self) -> Settings:
+    def _usual_job(self) -> tuple[Settings, FittedModel]:
         return self._adopted(None, {})
 
-    def _adopted(self, data: Any, keywords: Mapping[str, Any]) -> Settings:
-        given = {**self._keywords, **keywords}
-        for name in self._keywords.keys() & keywords.keys() & set(_SCORING_KEYS):
-            given[name] = _laid_over(self._keywords[name], keywords[name])
-        if given.keys() & {"features", "train"}:
-            raise JobError("`features` and `train` belong to the fit. Leave them out here.")
-        given["model"] = {**given.get("model", {}), "path": "/"}  # as a job with a saved model
-        return adopt(settings_for(data, given), self._fitted, "the model", None)
+    def _adopted(self, data: Any, sections: dict[str, Any]) -> tuple[Settings, FittedModel]:
+        for name, earlier in self._sections.items():
+            sections[name] = {**earlier, **(sections.get(name) or {})}
+        sections["model"] = {**(sections.get("model") or {}), "path": "/"}  # as for a saved model
+        job = settings_for(data, sections)
+        return job, adopted(self.fitted, job, "the model", borrowed=True)
 
     def _names_for(self, data: Any) -> Sequence[str] | None:
         if is_path(data) or kind_of(data) != "numpy":
             return None
-        names = self._fitted.training.get("array_columns")
+        names = self.fitted.provenance.array_columns
         return names if names and (len(names),) == np.shape(data)[1:] else self.features
 
 
-def fit(data: Any, *, columns: Sequence[str] | None = None, **keywords: Any) -> Model:
+@explaining_keywords
+def fit(
+    data: Any,
+    *,
+    features: str | Sequence[str | Mapping[str, str]] = "*",
+    columns: Sequence[str] | None = None,
+    group_by: str | Sequence[str] | None = None,
+    model: Section | None = None,
+    outliers: Section | None = None,
+    classify: Section | None = None,
+    input: Section | None = None,
+    train: Section | None = None,
+    output: Section | None = None,
+    engine: Section | None = None,
+    name: str | None = None,
+) -> Model:
     """Fit on a path, or on a pandas, Polars, Arrow or NumPy table.
 
-    Keywords are job keys. `features` defaults to every numeric column. An array's columns are
-    named by `columns`, or by `features` if it lists one name for each, or else x0, x1, ...
+    Each keyword but `columns` is the job's setting of that name. An array's columns are named by
+    `columns`, or by `features` if it lists one name for each, or else x0, x1, ...
     """
-    job = settings_for(data, {"features": ["*"], **keywords})
+    sections = {
+        "features": features,
+        "group_by": group_by,
+        "model": model,
+        "outliers": outliers,
+        "classify": classify,
+        "input": input,
+        "train": train,
+        "output": output,
+        "engine": engine,
+        "name": name,
+    }
+    job = settings_for(data, sections)
     if job.model.path:
         raise JobError("`model.path` leaves nothing to fit. Use `mahalpipe.load`.")
     if job.train and (job.input.where or job.input.window):
@@ -169,17 +221,15 @@ def fit(data: Any, *, columns: Sequence[str] | None = None, **keywords: Any) -> 
         names = names or _names_from_features(job, np.shape(data)[-1] if np.ndim(data) else 0)
     elif names:
         raise JobError("`columns` names the columns of an array. Choose a table's with `features`.")
-    with opened(data, job, job.training, None, names) as (dataset, engine):
-        fitted, _ = fit_model(TrainingPlan.make(job, dataset), engine)
+    with opened(data, job, job.training, None, names) as (dataset, started):
+        fitted = fit_model(FitPlan.make(job, dataset), started)
     if names and names != fitted.feature_names:
-        fitted = replace(fitted, training=fitted.training | {"array_columns": names})
-    if job.model.mean is not None:
-        stated = dict(keywords["model"])
-        require_one_order({f"model.{key}": stated[key] for key in stated}, fitted.feature_names)
-    kept = {key: keywords[key] for key in _SCORING_KEYS if key in keywords}
-    if job.classify and job.classify.reject:
-        kept["classify"] = {"label": job.classify.label, "reject": True}
-    return Model(fitted, kept)
+        fitted = replace(fitted, provenance=replace(fitted.provenance, array_columns=names))
+    if model and job.model.mean is not None:
+        require_one_order({f"model.{each}": model[each] for each in model}, fitted.feature_names)
+    return Model(
+        fitted, {each: given for each, given in (("output", output), ("engine", engine)) if given}
+    )
 
 
 def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Model:
@@ -191,15 +241,7 @@ def load(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Mo
 def compare(first: Model | PathLike, second: Model | PathLike) -> dict[str, Any]:
     """What `mahalpipe compare --json` shows."""
     models = (each if isinstance(each, Model) else load(each) for each in (first, second))
-    return compare_models(*(model._fitted for model in models))
-
-
-def _laid_over(earlier: Any, later: Any) -> Any:
-    """Two forms of a section as one. As with `--set`, an outlier rule replaces any other."""
-    if not (isinstance(earlier, Mapping) and isinstance(later, Mapping)):
-        return later
-    dropped = RULES if any(later.get(rule) is not None for rule in RULES) else ()
-    return {**{key: value for key, value in earlier.items() if key not in dropped}, **later}
+    return compare_models(*(model.fitted for model in models))
 
 
 def _location(path: PathLike) -> str:

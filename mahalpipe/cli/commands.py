@@ -6,6 +6,7 @@ import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -82,7 +83,7 @@ def _reported(verbose: bool) -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _print(result: dict[str, Any], as_json: bool, lines: Callable[[Any], Iterator[str]]) -> None:
+def _print(result: display.Result, as_json: bool, lines: Callable[[Any], Iterator[str]]) -> None:
     display.say(json.dumps(result, indent=1) if as_json else "\n".join(lines(result)))
 
 
@@ -107,9 +108,10 @@ def _add_pass_command(mode: Any, description: str) -> None:
                 if prefect or os.environ.get("PREFECT_API_URL"):
                     if not verbose:  # the server gets the logs; the terminal gets the result
                         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-                    from mahalpipe.flows.jobs import run_loaded
+                    from mahalpipe.flows.jobs import FLOWS, shown_by
 
-                    summary = run_loaded(loaded, mode, force, progress)
+                    with shown_by(progress):
+                        summary = FLOWS[mode](str(Path(job).absolute()), force, overrides or [])
                 else:
                     summary = execute(loaded, mode, force, progress)
         if as_json or not quiet:

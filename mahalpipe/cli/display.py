@@ -4,14 +4,14 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mahalpipe.errors import listed
 from mahalpipe.report import text
 from mahalpipe.report.text import number, percent
 
-Result = dict[str, Any]
+Result = Mapping[str, Any]
 _TABLE_ROWS = 12
 
 
@@ -92,6 +92,8 @@ def check_lines(found: Result) -> Iterator[str]:
             ),
         ]
     )
+    if found["commit_pending"]:
+        yield "A commit is pending: a run is making it, or the next run will finish it."
     yield from (f"Warning: {warning}" for warning in found["warnings"])
 
 

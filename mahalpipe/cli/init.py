@@ -17,10 +17,11 @@ from mahalpipe.job import load_job
 from mahalpipe.scoring.columns import SCORE_COLUMNS
 from mahalpipe.scoring.tallier import looks_like_id
 from mahalpipe.sources.arrow import is_number, numbers
-from mahalpipe.sources.csv.copies import CsvCopies, CsvPreviews, csv_needs
-from mahalpipe.sources.dataset import Dataset, Planner
-from mahalpipe.sources.files.listing import list_files, overlapping_path
+from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
+from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.files.listing import overlapping_path
 from mahalpipe.sources.files.parquet import ReadRequest
+from mahalpipe.sources.open import Opener
 from mahalpipe.sources.units import FileUnit
 from mahalpipe.storage import Store
 
@@ -62,11 +63,10 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
     source = settings.input
     with Engine(settings.engine) as engine, tempfile.TemporaryDirectory() as scratch:
         needs = replace(csv_needs(settings, None)(source), exploring=True)
-        copies = CsvCopies(engine, Cache(Store(), scratch), lambda _: needs)
+        cache = Cache(Store(), scratch)
+        copies = CsvCopies(engine, cache, lambda _: needs, previews=cache)
         try:
-            dataset = Planner(CsvPreviews(copies, scratch)).plan(
-                list_files(source), source, "input"
-            )
+            dataset = Opener(copies).open_files(source, "input")
         except DataError as error:
             if not (key := re.search(r"`(csv\.\w+|null_values)", str(error))):
                 raise
@@ -105,10 +105,11 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
 
 def _survey(dataset: Dataset[FileUnit]) -> tuple[dict[str, str], int]:
     """Why each column is no feature ("" if it is one), and the complete rows among the first."""
-    catalog, reasons = dataset.catalog, {}
+    catalog = dataset.catalog
+    reasons = {}
     for name in catalog.names:
         kinds = catalog.stored_types(name)
-        if name in catalog.partition_keys or not kinds or not all(map(is_number, kinds)):
+        if name in catalog.partition_columns or not kinds or not all(map(is_number, kinds)):
             reasons[name] = "not numeric"
         elif any(schema.names.count(name) != 1 for _, schema in catalog.schemas):
             reasons[name] = "not in every file"

@@ -32,12 +32,16 @@ def terminal_progress(quiet: bool) -> Iterator[Progress]:
 
 
 class _Bars(Progress):
+    """A progress bar for each pass."""
+
     def __init__(self, bars: Any) -> None:
         self._bars = bars
 
     def start(self, title: str, total_rows: int) -> None:
         self._task = self._bars.add_task(title, total=max(total_rows, 1), rate="")
-        self._total, self._done, self._started = total_rows, 0, time.perf_counter()
+        self._total = total_rows
+        self._done = 0
+        self._started = time.perf_counter()
 
     def advance(self, rows: int) -> None:
         self._done += rows

@@ -1,7 +1,7 @@
 """`map_reduce` over units on one Dask graph, in threads, in processes or on a cluster."""
 
-from mahalpipe.engine.cancellation import check_cancelled
+from mahalpipe.engine.budget import Demand
 from mahalpipe.engine.core import Engine
 from mahalpipe.engine.progress import Progress
 
-__all__ = ["Engine", "Progress", "check_cancelled"]
+__all__ = ["Demand", "Engine", "Progress"]

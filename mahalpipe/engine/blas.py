@@ -14,24 +14,25 @@ _limits: list[Any] = []  # one per block in progress; the first remembers the ca
 
 
 @cache
-def _controller() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def limit_blas() -> Any:
-    """For the rest of this process."""
-    return _controller().limit(limits=1, user_api="blas")
+def _libraries() -> tuple[ThreadpoolController, ThreadpoolController]:
+    """Those whose limit is the whole process's, and OpenMP's, whose limit is each thread's."""
+    found = ThreadpoolController()
+    blas = found.select(user_api="blas")
+    uses_openmp = any(each.get("threading_layer") == "openmp" for each in blas.info())
+    return blas, found.select(user_api="openmp" if uses_openmp else [])
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The limit is the whole process's, so it is lifted when the last thread leaves."""
-    with _lock:
-        _limits.append(_limits[0] if _limits else limit_blas())
-    try:
-        yield
-    finally:
+    """Every thread that does arithmetic enters this. The last to leave lifts the limit."""
+    blas, openmp = _libraries()
+    with openmp.limit(limits=1):
         with _lock:
-            limit = _limits.pop()
-            if not _limits:
-                limit.restore_original_limits()
+            _limits.append(_limits[0] if _limits else blas.limit(limits=1))
+        try:
+            yield
+        finally:
+            with _lock:
+                limit = _limits.pop()
+                if not _limits:
+                    limit.restore_original_limits()

@@ -11,9 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 from dask.task_spec import Task, TaskRef
-from distributed import Client, KilledWorker, get_worker
+from distributed import Client, KilledWorker, default_client, get_worker
 
-from mahalpipe.engine.blas import limit_blas
 from mahalpipe.engine.graph import Graph
 from mahalpipe.errors import JobError, RunError
 from mahalpipe.storage import Store
@@ -21,6 +20,13 @@ from mahalpipe.version import VERSION
 
 WAIT_SECONDS = 30  # for the scheduler, or for a worker while there is none
 _slots: dict[tuple[str, int], threading.Semaphore] = {}
+
+
+def active_client() -> Client | None:
+    try:
+        return default_client()
+    except ValueError:
+        return None
 
 
 def connect(address: str) -> Client:
@@ -71,13 +77,12 @@ def _first_unseen(paths: Sequence[tuple[Store, str]]) -> str | None:
 
 @dataclass(frozen=True, repr=False)
 class OnWorker:
-    """Runs `summarise` with one BLAS thread, and no more than `at_once` per worker."""
+    """Runs `summarise` on no more than `at_once` units per worker."""
 
     summarise: Callable[[Any], Any]
     at_once: int
 
     def __call__(self, unit: Any) -> Any:
-        limit_blas()
         worker = get_worker().address
         with _slots.setdefault((worker, self.at_once), threading.Semaphore(self.at_once)):
             return self.summarise(unit)

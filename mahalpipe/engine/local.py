@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any
 
 import dask.threaded
+from dask.callbacks import Callback
 
-from mahalpipe.engine.blas import limit_blas
-from mahalpipe.engine.cancellation import watch
+from mahalpipe.cancellation import watch
 from mahalpipe.engine.graph import Graph
 from mahalpipe.errors import MahalpipeError, RunError
 from mahalpipe.stats.arrays import keep_freed_memory
@@ -29,13 +30,25 @@ def run_in_threads(graph: Graph, workers: int, finished: Callable[[Any], None]) 
         pool.shutdown(cancel_futures=True)
 
 
+class _Spawner(SpawnContext):
+    """Starts processes afresh, since Polars hangs after a fork, and remembers them."""
+
+    def __init__(self) -> None:
+        self.processes: list[SpawnProcess] = []
+
+    def Process(self, *arguments: Any, **options: Any) -> SpawnProcess:  # type: ignore[override]
+        self.processes.append(SpawnProcess(*arguments, **options))
+        return self.processes[-1]
+
+
 class Processes:
-    """Kept from pass to pass, because each process takes a while to start."""
+    """A pool of worker processes. Kept from pass to pass, because each process takes a while to
+    start."""
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
-        # Polars hangs after a fork.
-        self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start)
+        self._context = _Spawner()
+        self._pool = ProcessPoolExecutor(workers, self._context, _start)
 
     def run(self, graph: Graph, finished: Callable[[Any], None]) -> Any:
         import dask.multiprocessing
@@ -59,18 +72,19 @@ class Processes:
             raise getattr(error, "exception", error) from None
 
     def close(self) -> None:
-        for process in list(self._pool._processes.values()):
-            process.kill()
+        for process in self._context.processes:
+            if process.pid is not None:
+                process.kill()
         self._pool.shutdown(cancel_futures=True)
 
 
 def _hooks(finished: Callable[[Any], None]) -> list[tuple[Any, ...]]:
-    return [(None, None, None, lambda key, *_: finished(key), None)]
+    """Ours, in the form that Dask documents, and any of the caller's, such as a ProgressBar."""
+    return [(None, None, None, lambda key, *_: finished(key), None), *Callback.active]
 
 
 def _start() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
-    limit_blas()
     keep_freed_memory()
 
     def exit_with_parent() -> None:

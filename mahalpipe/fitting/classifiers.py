@@ -6,27 +6,47 @@ from typing import Any
 
 import numpy as np
 
+from mahalpipe.engine import budget
 from mahalpipe.errors import DataError, JobError, listed, nearest
-from mahalpipe.fitting.covariances import class_gaussians, key_names, pooled_gaussians
-from mahalpipe.fitting.estimators import Estimate
-from mahalpipe.fitting.rows import Selection
-from mahalpipe.fitting.training import RBF_SAMPLE_ROWS, Training
-from mahalpipe.job.schema import DEFAULT_LANDMARKS, Classify, Svm
+from mahalpipe.fitting.covariances import class_gaussians, pooled_gaussians
+from mahalpipe.fitting.estimator import Estimate
+from mahalpipe.fitting.training import Training
+from mahalpipe.job.schema import DEFAULT_LANDMARKS, Svm
 from mahalpipe.model.classifiers import GaussianClassifier, SvmClassifier
-from mahalpipe.model.fitted import key_name
+from mahalpipe.model.spec import ClassSpec, FitSpec
+from mahalpipe.sources.selection import Selection
 from mahalpipe.stats import nystrom, svm
 from mahalpipe.stats.arrays import Columns, Floats, Ints, centred, diagonals, ratio, scratch, spans
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.hinge import HingeProblem
 from mahalpipe.stats.pca import Pca
 
+RBF_SAMPLE_ROWS = 20_000
 
-def require_classes(training: Training, classify: Classify) -> None:
-    names = [key_name(key) for key in training.census.keys]
+
+def passes(spec: FitSpec) -> tuple[str, ...]:
+    """Those that the classifier adds to the fit."""
+    if not (spec.classify and spec.classify.svm):
+        return ()
+    return ("sample", "solve (usually 2 or 3)")[: 1 if spec.classify.svm.kernel == "rbf" else 2]
+
+
+def driver_bytes(spec: FitSpec, n_rows: int, n_features: int) -> int:
+    if not (spec.classify and (settings := spec.classify.svm)):
+        return 0
+    if settings.kernel == "linear":
+        return budget.search_bytes(n_rows, n_features)
+    return budget.kernel_bytes(
+        min(n_rows, RBF_SAMPLE_ROWS), settings.landmarks or DEFAULT_LANDMARKS
+    )
+
+
+def require_classes(training: Training, classify: ClassSpec) -> None:
+    names = training.strata.names
     if len(names) < 2:
         raise DataError(
             f"`{classify.label}` has only one class ({names[0]}) in the training rows of "
-            f"{training.plan.dataset.label}. Label rows of a second class, or remove `classify`."
+            f"{training.title}. Label rows of a second class, or remove `classify`."
         )
     if isinstance(classify.priors, dict):
         if (
@@ -40,17 +60,17 @@ def require_classes(training: Training, classify: Classify) -> None:
             raise JobError(f"`classify.priors` leaves out {listed(omitted)}. Give every class one.")
 
 
-def _priors(training: Training, classify: Classify) -> Floats:
+def _priors(training: Training, classify: ClassSpec) -> Floats:
     priors = training.moments.count
     if classify.priors == "equal":
         priors = np.ones(len(priors))
     elif isinstance(classify.priors, dict):
-        priors = np.array([classify.priors[key_name(key)] for key in training.census.keys])
+        priors = np.array([classify.priors[name] for name in training.strata.names])
     return priors / priors.sum()
 
 
 def gaussian_classifier(
-    training: Training, classify: Classify, estimate: Estimate, full: Gaussians, pca: Pca | None
+    training: Training, classify: ClassSpec, estimate: Estimate, full: Gaussians, pca: Pca | None
 ) -> GaussianClassifier:
     """`full` is the classes' Gaussians on every feature."""
     gaussians = full
@@ -90,6 +110,8 @@ class _Inputs:
 
 @dataclass(frozen=True, eq=False)
 class _Readings:
+    """One reading for each problem."""
+
     each: list[svm.Reading]
 
     def merge(self, later: "_Readings") -> "_Readings":
@@ -97,12 +119,14 @@ class _Readings:
 
 
 def svm_classifier(
-    training: Training, classify: Classify, pca: Pca | None
+    training: Training, classify: ClassSpec, pca: Pca | None
 ) -> tuple[SvmClassifier, dict[str, Any]]:
     """Also what the solver has to report."""
-    settings, count = classify.svm or Svm(), training.moments.count
+    settings = classify.svm or Svm()
+    count = training.moments.count
     inputs, variance = _svm_inputs(training, classify, settings, pca)
-    width, n_classes = len(inputs.origin) + 1, len(count)
+    width = len(inputs.origin) + 1
+    n_classes = len(count)
     size = RBF_SAMPLE_ROWS
     if settings.kernel == "linear":
         size = max(50 * width, min(20_000, 200_000 // len(svm.positives(n_classes))))
@@ -110,7 +134,8 @@ def svm_classifier(
     rows = np.empty((width, len(sample.codes)))
     examples = inputs.examples(sample.values, sample.codes, sample.weights, rows)
     solve = partial(training.engine.map_here, HingeProblem.solve)
-    seed, whole = training.plan.job.model.seed, bool((sample.chances == 1).all())
+    seed = training.seed
+    whole = bool((sample.chances == 1).all())
 
     landmarks = gamma = None
     if settings.kernel == "rbf":
@@ -121,7 +146,7 @@ def svm_classifier(
         basis = nystrom.feature_map(landmarks, gamma)
         features = np.vstack([basis @ nystrom.rbf_kernel(landmarks, rows[:-1], gamma), rows[-1:]])
         # The sample stands alone, at its own size: scaled up to the whole, it would be overfitted.
-        cost = examples.cost * (1.0 if whole else len(sample.codes) / training.census.n_fitted)
+        cost = examples.cost * (1.0 if whole else len(sample.codes) / training.survey.n_fitted)
         solution = svm.solve_in_memory(
             replace(examples, rows=features, cost=cost), n_classes, solve
         )
@@ -130,7 +155,6 @@ def svm_classifier(
 
         def read_all(probes: list[svm.Probe]) -> list[svm.Reading]:
             readings = training.sweep("Training the SVM", partial(_read, inputs, probes, seed))
-            assert readings is not None
             return readings.each
 
         if whole:
@@ -155,13 +179,16 @@ def svm_classifier(
 
 
 def _svm_inputs(
-    training: Training, classify: Classify, settings: Svm, pca: Pca | None
+    training: Training, classify: ClassSpec, settings: Svm, pca: Pca | None
 ) -> tuple[_Inputs, Floats]:
     """Also the variance of each input as the solver sees it."""
-    total, count = training.moments.total(), training.moments.count
-    origin, covariance = total.mean[0], total.scatter[0] / total.count[0]
+    total = training.moments.total()
+    count = training.moments.count
+    origin = total.mean[0]
+    covariance = total.scatter[0] / total.count[0]
     if pca is not None:
-        origin, covariance = np.zeros(len(pca.loadings)), pca.loadings @ covariance @ pca.loadings.T
+        origin = np.zeros(len(pca.loadings))
+        covariance = pca.loadings @ covariance @ pca.loadings.T
     variance = np.maximum(diagonals(covariance), 0)
     scale = ratio(1.0, np.sqrt(variance)) if settings.standardize else np.ones(len(origin))
     class_cost = settings.c * _priors(training, classify) * count.sum() / count
@@ -170,7 +197,8 @@ def _svm_inputs(
 
 def _read(inputs: _Inputs, probes: list[svm.Probe], seed: int, rows: Selection) -> _Readings:
     assert rows.codes is not None
-    lots, total = rows.batch.lots("margin", seed)[rows.rows], None
+    draws = rows.draws("margin", seed)
+    total = None
     for run in spans(len(rows), 1 << 15):
         examples = inputs.examples(
             [column[run] for column in rows.columns],
@@ -178,19 +206,19 @@ def _read(inputs: _Inputs, probes: list[svm.Probe], seed: int, rows: Selection) 
             None if rows.weights is None else rows.weights[run],
             scratch("examples", len(inputs.origin) + 1, run.stop - run.start),
         )
-        readings = _Readings(svm.read_probes(probes, examples, lots[run]))
+        readings = _Readings(svm.read_probes(probes, examples, draws[run]))
         total = total.merge(readings) if total else readings
     assert total is not None
     return total
 
 
 def _flat_warning(training: Training, decision_variance: Floats) -> list[str]:
-    flat = np.zeros(len(training.census.keys), bool)
+    flat = np.zeros(len(training.strata.values), bool)
     flat[svm.positives(len(flat))] = decision_variance < 1e-6
     if not flat.any():
         return []
     return [
         f"No plane sets these classes apart from the rest, so the linear SVM has next to nothing "
-        f"to predict them by: {key_names(training, flat)}. Try `priors: equal`, `kernel: rbf` or "
-        "`method: mahalanobis`."
+        f"to predict them by: {training.strata.listed(flat)}. Try `priors: equal`, `kernel: rbf` "
+        "or `method: mahalanobis`."
     ]

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mahalpipe.errors import DataError, listed
-from mahalpipe.fitting.estimators import Estimate
+from mahalpipe.errors import DataError
+from mahalpipe.fitting.estimator import Estimate, Estimator
 from mahalpipe.fitting.training import Training
-from mahalpipe.model.fitted import key_name
 from mahalpipe.stats.arrays import Mask
 from mahalpipe.stats.gaussians import Gaussians
 
@@ -19,7 +18,8 @@ def pooled_gaussians(estimate: Estimate) -> Gaussians:
 
 
 def _gaussians(estimate: Estimate, matrices: slice | np.ndarray) -> Gaussians:
-    covariance, dof = estimate.covariance[matrices], estimate.dof[matrices]
+    covariance = estimate.covariance[matrices]
+    dof = estimate.dof[matrices]
     resolution = estimate.resolution
     return Gaussians(estimate.mean, covariance, estimate.count, dof, resolution, resolution)
 
@@ -33,7 +33,8 @@ def group_gaussians(estimate: Estimate) -> tuple[Gaussians, Mask]:
 
 def class_gaussians(estimate: Estimate) -> tuple[Gaussians, Mask]:
     """Also which classes have a singular covariance, and are shrunk toward the pooled one."""
-    own, pooled = _gaussians(estimate, slice(-1)), pooled_gaussians(estimate)
+    own = _gaussians(estimate, slice(-1))
+    pooled = pooled_gaussians(estimate)
     singular = own.factor.rank < pooled.factor.rank[0]
     if not singular.any():
         return own, singular
@@ -44,30 +45,27 @@ def class_gaussians(estimate: Estimate) -> tuple[Gaussians, Mask]:
     return replace(own, covariance=covariance, dof=dof), singular
 
 
-def require_enough_rows(training: Training, pooled: Gaussians) -> None:
-    plan, n_rows, rank = training.plan, pooled.count.sum(), pooled.factor.rank[0]
+def require_enough_rows(training: Training, pooled: Gaussians, estimator: Estimator) -> None:
+    n_rows = pooled.count.sum()
+    rank = pooled.factor.rank[0]
     n_groups, n_features = pooled.mean.shape
     within = f" in {n_groups:,} groups or classes" * (n_groups > 1)
-    needs_rows = plan.job.model.estimator in ("sample", "mcd") and pooled.dof[0] <= rank
+    needs_rows = estimator.needs_rows and pooled.dof[0] <= rank
     if needs_rows or not (rank or pooled.dof[0]):
-        weighed = " by weight" * bool(plan.job.model.weights)
+        weighed = " by weight" * bool(training.rows.selector.weights)
         advice = "Add rows, use fewer features, or set `model.estimator: oas`"
-        if n_rows < training.census.n_fitted:
+        if n_rows < training.survey.n_fitted:
             advice = "A weight counts rows, so scale the weights up to a mean of 1"
         raise DataError(
-            f"{plan.dataset.label} has too few rows: {n_rows:,.10g} complete{weighed}{within}, but "
+            f"{training.title} has too few rows: {n_rows:,.10g} complete{weighed}{within}, but "
             f"{n_features} features need at least {n_features + n_groups + 1:,}. {advice}."
         )
     if not rank:
         raise DataError(
-            f"Every feature of {plan.dataset.label} is constant{within} "
-            f"({training.names(np.ones(n_features, bool))}), so there is no distance to measure. "
-            "Choose features that vary."
+            f"Every feature of {training.title} is constant{within} "
+            f"({training.listed_features(np.ones(n_features, bool))}), so there is no distance to "
+            "measure. Choose features that vary."
         )
-
-
-def key_names(training: Training, chosen: Mask) -> str:
-    return listed(key_name(training.census.keys[code]) for code in np.flatnonzero(chosen))
 
 
 def rank_warnings(training: Training, gaussians: Gaussians) -> Iterator[str]:
@@ -78,9 +76,10 @@ def rank_warnings(training: Training, gaussians: Gaussians) -> Iterator[str]:
     for fault, features in faults.items():
         if (affected := features.any(axis=1)).any():
             each = " within each group or class" * (len(gaussians.mean) > 1)
-            place = each if affected.all() else f" in {key_names(training, affected)}"
+            place = each if affected.all() else f" in {training.strata.listed(affected)}"
             yield (
-                f"Features that are {fault}{place}: {training.names(features.any(axis=0))}. The "
-                f"rank falls to {factor.rank[affected].max()} of {features.shape[1]}, and a row "
-                "that departs from this is infinitely far away (`breaks_constraint`)."
+                f"Features that are {fault}{place}: "
+                f"{training.listed_features(features.any(axis=0))}. The rank falls to "
+                f"{factor.rank[affected].max()} of {features.shape[1]}, and a row that departs "
+                "from this is infinitely far away (`breaks_constraint`)."
             )

@@ -1,6 +1,6 @@
 """The training rows as an estimator sees them: their moments, a sample, and further passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
@@ -10,201 +10,203 @@ import pyarrow as pa
 
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import digest
-from mahalpipe.engine import Engine, passes
-from mahalpipe.engine.core import PROCESS_BYTES
+from mahalpipe.engine import Demand, Engine, budget, passes
+from mahalpipe.engine.passes import Mergeable, Parts
 from mahalpipe.errors import DataError, listed
-from mahalpipe.fitting.rows import Selection, Selector
-from mahalpipe.fitting.survey import BatchCensus, Census, KeyLimit, UnitCensus, stack_bytes
-from mahalpipe.job import Settings
-from mahalpipe.job.schema import DEFAULT_LANDMARKS
-from mahalpipe.model.fitted import Feature, Key, key_name
-from mahalpipe.sources.arrow import is_number, is_text, text_array, value_type
+from mahalpipe.fitting.survey import StrataLimit, Survey, Surveyor, survey_key
+from mahalpipe.model.spec import Feature, FitSpec
+from mahalpipe.model.strata import Strata, Stratum, stratum_name
+from mahalpipe.sources.arrow import text_array, value_type
 from mahalpipe.sources.batches import Batch, Reader
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.features import resolve_features
-from mahalpipe.sources.units import Unit
-from mahalpipe.stats.arrays import Floats, Ints, select, stacked
+from mahalpipe.sources.selection import Selection, Selector
+from mahalpipe.sources.units import FileUnit, Unit
+from mahalpipe.stats.arrays import Floats, Ints, Mask, select, stacked
 from mahalpipe.stats.moments import Moments
 from mahalpipe.version import NUMERICS
 
-S = TypeVar("S")
-RBF_SAMPLE_ROWS = 20_000
+S = TypeVar("S", bound=Mergeable)
 
 
-@dataclass(frozen=True, eq=False)
-class TrainingPlan:
-    """What can be checked and decided from the columns alone."""
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainingRows:
+    """A dataset, and how to read the rows of a fit from it."""
 
-    job: Settings
     dataset: Dataset[Unit]
-    features: tuple[Feature, ...]
-    selector: Selector
     reader: Reader
-    label_type: pa.DataType | None
+    selector: Selector
 
     @classmethod
-    def make(cls, job: Settings, dataset: Dataset[Unit]) -> "TrainingPlan":
-        catalog, weights = dataset.catalog, job.model.weights
-        label = job.classify.label if job.classify else None
-        for name in job.group_by:
-            catalog.require_key(name, "group_by")
-        if weights:
-            catalog.require_number(weights, "model.weights")
-        label_type = None
-        if label:
-            catalog.require_key(label, "classify.label")
-            label_type = value_type(catalog.type_of(label))
-            if pa.types.is_decimal(label_type) or not (
-                is_text(label_type) or is_number(label_type)
-            ):
-                raise DataError(
-                    f"The label `{label}` is {label_type} in {dataset.label}. Labels must be text, "
-                    "integers or booleans, and some must not be null."
-                )
-
-        features = resolve_features(job.features, catalog, {label, weights, *job.group_by})
-        selector = Selector.for_job(job, [feature.name for feature in features])
-        others = [weights] if weights else []
+    def make(
+        cls,
+        dataset: Dataset[Unit],
+        features: Sequence[Feature],
+        spec: FitSpec,
+        refuse_missing: bool,
+    ) -> "TrainingRows":
+        catalog = dataset.catalog
+        division = spec.division
+        for name in division.columns:
+            catalog.require_plain(name, division.setting)
+        weights = [spec.weights] if spec.weights else []
+        for name in weights:
+            catalog.require_number(name, "model.weights")
         reader = Reader.for_catalog(
-            catalog,
-            features,
-            [job.training.null_values],
-            dataset.where,
-            selector.key_columns,
-            others,
+            catalog, features, [spec.null_values], dataset.where, division.columns, weights
         )
-        return cls(job, dataset, features, selector, reader, label_type)
+        selector = Selector.of(spec, [feature.name for feature in features], refuse_missing)
+        return cls(dataset, reader, selector)
 
-    def unit_census(self, engine: Engine, cache: Cache | None) -> UnitCensus:
-        selector, reader = self.selector, passes.tuned(self.reader, engine, len(self.dataset.units))
-        spare = engine.limit_bytes - PROCESS_BYTES - self.unit_bytes
-        limit = KeyLimit(selector.key_columns, bool(selector.label), len(self.features), spare)
-        fold = passes.Fold(reader, BatchCensus(selector, limit))
-        return UnitCensus(fold, limit, cache, self.moments_key if cache else "")
+    @property
+    def label_type(self) -> pa.DataType | None:
+        label = self.selector.division.label
+        return value_type(self.dataset.catalog.type_of(label)) if label else None
 
     @cached_property
     def unit_bytes(self) -> int:
-        return passes.unit_bytes(self.dataset, self.reader)
-
-    @property
-    def solver_bytes(self) -> int:
-        """For a search or a solver that works on a sample in memory."""
-        svm, n_features = self.job.classify.svm if self.job.classify else None, len(self.features)
-        if svm and svm.kernel == "rbf":
-            return (
-                12
-                * 8
-                * min(self.dataset.n_rows, RBF_SAMPLE_ROWS)
-                * (svm.landmarks or DEFAULT_LANDMARKS)
-            )
-        if svm or self.job.model.estimator == "mcd":
-            return min(
-                110_000_000 + 3200 * n_features**2, 150 * self.dataset.n_rows * (n_features + 4)
-            )
-        return 0
+        return budget.unit_bytes(self.dataset, self.reader)
 
     @cached_property
-    def moments_key(self) -> str:
-        """Of the settings that a unit's moments depend on."""
-        types = [str(self.dataset.catalog.type_of(name)) for name in self.selector.key_columns]
+    def key(self) -> str:
+        """Of the settings that a unit's survey depends on."""
+        types = [str(self.dataset.catalog.type_of(n)) for n in self.selector.division.columns]
         return digest(NUMERICS, self.reader.fingerprint, self.selector, types)
+
+    @property
+    def survey_keys(self) -> set[str]:
+        """What a fit on these rows may look for in the cache."""
+        return {survey_key(self.key, u) for u in self.dataset.units if isinstance(u, FileUnit)}
+
+    def survey(self, engine: Engine, cache: Cache | None, driver_bytes: int) -> Survey | None:
+        """Run pass 1."""
+        if not (units := self.dataset.units):
+            return None
+        n_features = len(self.reader.features)
+        fitting = engine.budget.most_strata(n_features, self.unit_bytes)
+        limit = StrataLimit(self.selector.division, n_features, fitting)
+        reader = passes.tuned(self.reader, engine, len(units))
+        surveyor = Surveyor(reader, self.selector, limit, cache, self.key if cache else "")
+        demand = Demand(self.unit_bytes, 0, driver_bytes)
+        return engine.map_reduce("Fitting", units, surveyor, limit.merge, demand)
 
 
 class Sample(NamedTuple):
+    """Training rows drawn at random."""
+
     values: Floats  # (n_features, n_rows)
     codes: Ints
     weights: Floats  # each row's own weight, over its chance of being drawn
     chances: Floats
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Training:
-    plan: TrainingPlan
+    """The surveyed rows of a fit."""
+
+    rows: TrainingRows
     engine: Engine
-    census: Census  # with only the keys that have rows, in order
+    seed: int
+    driver_bytes: int
+    strata: Strata  # those that have rows, in order
+    survey: Survey  # of those strata
     warnings: list[str]
     sweeps: list[str] = field(default_factory=list)  # the further passes made so far
 
     @classmethod
-    def survey(cls, plan: TrainingPlan, engine: Engine, cache: Cache | None) -> "Training":
-        """Run pass 1."""
-        engine.reserved_bytes = plan.solver_bytes
-        census, units = None, plan.dataset.units
-        if units:
-            summarise = plan.unit_census(engine, cache)
-            census = engine.map_reduce("Fitting", units, summarise, passes.merge, plan.unit_bytes)
-        census = _require_rows(plan, census)
-
-        keys, counts = census.keys, census.moments.count.tolist()
-        order = [code for code in _key_order(keys, plan.label_type) if counts[code]]
+    def start(
+        cls,
+        rows: TrainingRows,
+        engine: Engine,
+        cache: Cache | None = None,
+        seed: int = 0,
+        driver_bytes: int = 0,
+    ) -> "Training":
+        survey = _require_rows(rows, rows.survey(engine, cache, driver_bytes))
+        division = rows.selector.division
+        counts = survey.moments.count.tolist()
+        order = [code for code in _in_order(survey.strata, rows.label_type) if counts[code]]
         warnings = []
-        if unusable := [
-            key_name(key) for key, count in zip(keys, counts, strict=True) if not count
-        ]:
-            kind = "classes" if plan.selector.label else "groups"
+        if unusable := [each for each, n in zip(survey.strata, counts, strict=True) if not n]:
             warnings.append(
-                f"These {kind} are not in the model, because each of their rows is incomplete, "
-                f"weightless or held out: {listed(sorted(unusable))}."
+                f"These {division.kind} are not in the model, because each of their rows is "
+                "incomplete, weightless or held out: "
+                f"{listed(sorted(map(stratum_name, unusable)))}."
             )
-        moments = census.moments.take(np.array(order))
-        census = replace(census, keys=[keys[code] for code in order], moments=moments)
-        return cls(plan, engine, census, warnings)
+        values = [survey.strata[code] for code in order]
+        label_type = str(rows.label_type) if division.label else None
+        strata = Strata(division.kind, division.columns, tuple(values), label_type)
+        survey = replace(survey, strata=values, moments=survey.moments.take(np.array(order)))
+        return cls(rows, engine, seed, driver_bytes, strata, survey, warnings)
 
     @property
     def moments(self) -> Moments:
-        return self.census.moments
+        return self.survey.moments
 
-    def names(self, features: np.ndarray) -> str:
+    @property
+    def resolution(self) -> Floats:
+        return self.rows.reader.resolution
+
+    @property
+    def title(self) -> str:
+        return self.rows.dataset.title
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return self.rows.selector.feature_names
+
+    def listed_features(self, chosen: Mask) -> str:
         """The features that a mask marks, for a message."""
-        return listed(f"`{self.plan.features[place].name}`" for place in np.flatnonzero(features))
+        return listed(f"`{self.feature_names[place]}`" for place in np.flatnonzero(chosen))
 
-    def sweep(self, title: str, summarise: Callable[[Selection], S | None]) -> S | None:
-        """Another pass over the rows of the fit, with their codes into `moments`.
-
-        `summarise` must pickle, and give a list or a summary with a `merge` method.
-        """
+    def sweep(self, title: str, summarise: Callable[[Selection], S]) -> S:
+        """Another pass over the rows of the fit, with their codes into `moments`. `summarise`
+        must pickle."""
         self.sweeps.append(title)
-        plan, keys = self.plan, self.census.keys
-        codes = dict(zip(keys, range(len(keys)), strict=True))
-        step = partial(
-            _sweep_batch, plan.selector, codes, not self.census.n_missing.any(), summarise
+        rows = self.rows
+        complete = not self.survey.n_missing.any()
+        step = partial(_sweep_batch, rows.selector, self.strata, complete, summarise)
+        shared_bytes = budget.strata_bytes(
+            len(self.strata), len(self.feature_names), budget.SWEEPING_COPIES
         )
-        shared = stack_bytes(len(keys), len(plan.features)) // 2
-        return passes.run_pass(self.engine, title, plan.dataset, plan.reader, step, shared)
+        summary = passes.run_pass(
+            self.engine, title, rows.dataset, rows.reader, step, shared_bytes, self.driver_bytes
+        )
+        assert summary is not None
+        return summary
 
     def rates(self, size: int, per_class: bool = False) -> Floats:
-        """Per group: the chance, per unit of weight, that gives about `size` rows in all.
+        """Per stratum: the chance, per unit of weight, that gives about `size` rows in all.
 
         With `per_class`, a rare class is drawn more densely than a common one.
         """
         count = self.moments.count
-        if self.census.n_fitted <= size:
+        if self.survey.n_fitted <= size:
             return np.full(len(count), np.inf)
         rate = np.full(len(count), size / count.sum())
         return np.maximum(rate, size / (5 * len(count) * count)) if per_class else rate
 
     def sample(self, size: int, per_class: bool = False) -> Sample:
-        step = partial(_sample_batch, self.rates(size, per_class), self.plan.job.model.seed)
-        parts = self.sweep("Sampling", step) or []
+        step = partial(_sample_batch, self.rates(size, per_class), self.seed)
+        parts = self.sweep("Sampling", step).items
         return Sample(*(np.concatenate(column, axis=-1) for column in zip(*parts, strict=True)))
 
 
 def draw(rates: Floats, seed: int, rows: Selection) -> Sample:
     assert rows.codes is not None
     chances = rates[rows.codes] if rows.weights is None else rates[rows.codes] * rows.weights
-    drawn = np.flatnonzero(rows.batch.lots("sample", seed)[rows.rows] < chances)
+    drawn = np.flatnonzero(rows.draws("sample", seed) < chances)
     chances = np.minimum(chances[drawn], 1.0)
     weights = (1.0 if rows.weights is None else rows.weights[drawn]) / chances
     return Sample(stacked(select(rows.columns, drawn)), rows.codes[drawn], weights, chances)
 
 
-def _sample_batch(rates: Floats, seed: int, rows: Selection) -> list[Sample]:
-    return [draw(rates, seed, rows)]
+def _sample_batch(rates: Floats, seed: int, rows: Selection) -> Parts[Sample]:
+    return Parts((draw(rates, seed, rows),))
 
 
 def _sweep_batch(
     selector: Selector,
-    known: dict[Key, int],
+    strata: Strata,
     complete: bool,
     summarise: Callable[[Selection], S | None],
     batch: Batch,
@@ -214,33 +216,35 @@ def _sweep_batch(
         return None
     codes = np.zeros(len(rows), np.intp)
     if rows.codes is not None:
-        codes = np.array([known.get(key, 0) for key in rows.keys])[rows.codes]
+        codes = np.maximum(strata.codes_of(rows.strata), 0)[rows.codes]
     with np.errstate(over="ignore", invalid="ignore"):
         return summarise(replace(rows, codes=codes))
 
 
-def _key_order(keys: list[Key], label_type: pa.DataType | None) -> list[int]:
+def _in_order(strata: list[Stratum], label_type: pa.DataType | None) -> list[int]:
     """Classes sort by value, and groups by their text, so the order of the files never matters."""
     if label_type is None:
-        return sorted(range(len(keys)), key=lambda at: [(v is None, v or "") for v in keys[at]])
-    values = text_array([key[0] for key in keys]).cast(label_type).to_pylist()
-    return sorted(range(len(keys)), key=values.__getitem__)
+        values = [[(value is None, value or "") for value in stratum] for stratum in strata]
+    else:
+        values = text_array([stratum[0] for stratum in strata]).cast(label_type).to_pylist()
+    return sorted(range(len(strata)), key=values.__getitem__)
 
 
-def _require_rows(plan: TrainingPlan, census: Census | None) -> Census:
-    source, names = plan.dataset.label, plan.selector.feature_names
-    if census is None or not census.n_read:
-        cause = "that meet `where`" if plan.dataset.where else "to fit on"
+def _require_rows(rows: TrainingRows, survey: Survey | None) -> Survey:
+    source = rows.dataset.title
+    names = rows.selector.feature_names
+    if survey is None or not survey.n_read:
+        cause = "that meet `where`" if rows.dataset.where else "to fit on"
         raise DataError(f"{source} has no rows {cause}. Check the input.")
-    if census.n_fitted:
-        return census
-    if census.n_missing.sum() < census.n_read:
+    if survey.n_fitted:
+        return survey
+    if survey.n_missing.sum() < survey.n_read:
         raise DataError(
-            f"None of the {census.n_read:,} rows of {source} can be fitted on: that needs every "
+            f"None of the {survey.n_read:,} rows of {source} can be fitted on: that needs every "
             "feature, any label, a positive weight, and no place in the holdout. Check those."
         )
-    gaps = [f"`{n}`: {count:,}" for n, count in zip(names, census.n_missing, strict=True) if count]
+    gaps = [f"`{n}`: {count:,}" for n, count in zip(names, survey.n_missing, strict=True) if count]
     raise DataError(
-        f"None of the {census.n_read:,} rows of {source} has every feature. Missing values per "
+        f"None of the {survey.n_read:,} rows of {source} has every feature. Missing values per "
         f"column: {listed(gaps, 20)}. Remove the emptiest features."
     )

@@ -14,5 +14,6 @@ for _name, _value in {
     os.environ.setdefault(_name, _value)
 
 from mahalpipe.flows.jobs import ALERT_EVENT, fit_job, run_job, score_job  # noqa: E402
+from mahalpipe.flows.tasks import fit, plan, publish, score  # noqa: E402
 
-__all__ = ["ALERT_EVENT", "fit_job", "run_job", "score_job"]
+__all__ = ["ALERT_EVENT", "fit", "fit_job", "plan", "publish", "run_job", "score", "score_job"]

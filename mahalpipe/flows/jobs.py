@@ -1,69 +1,85 @@
-"""The stages of a run as Prefect tasks: one per pass, with retries for transient failures."""
+"""The flows that run a job, with retries for transient failures."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_run_logger, task
-from prefect.artifacts import (
-    create_markdown_artifact,
-    create_progress_artifact,
-    update_progress_artifact,
-)
-from prefect.cache_policies import NO_CACHE
+from prefect import Flow, get_run_logger
+from prefect.artifacts import create_markdown_artifact
 from prefect.events import emit_event
+from prefect.utilities.annotations import opaque
 
-from mahalpipe.engine.progress import LoggedProgress, Progress
-from mahalpipe.errors import InputChangedError, UserError
+from mahalpipe.engine import Progress
+from mahalpipe.errors import InputChangedError
+from mahalpipe.flows import tasks
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.schema import DEFAULT_RETRIES
-from mahalpipe.pipeline.stages import Mode, execute
+from mahalpipe.pipeline.plan import Mode
 from mahalpipe.report import text
-from mahalpipe.report.summary import Summary
+from mahalpipe.report.summary import RunSummary
 
 ALERT_EVENT = "mahalpipe.alert"
-RETRY_SECONDS: list[float] = [2, 10, 60]
 
-# The CLI's job, whose overrides may hold secrets and so must not travel as parameters.
-_loaded: ContextVar[tuple[Job, Progress] | None] = ContextVar("loaded", default=None)
+_MAY_BE_SECRET = re.compile(r"storage_options|://\S*[@?]")
+_terminal: ContextVar[Progress | None] = ContextVar("terminal", default=None)
 
 
-@flow(name="mahalpipe-run", persist_result=False)
-def run_job(job: str | Path, force: bool = False) -> Summary:
+class _DiscreetFlow(Flow[..., Any]):
+    """A flow whose overrides are recorded on the server without any that may hold a secret."""
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        recorded = super().serialize_parameters(parameters)
+        overrides = recorded.get("overrides") or []
+        recorded["overrides"] = [
+            "(an override that may hold a secret)" if _MAY_BE_SECRET.search(str(each)) else each
+            for each in (overrides if isinstance(overrides, list) else [overrides])
+        ]
+        return recorded
+
+
+def _flow(name: str) -> Callable[[Callable[..., Any]], Any]:
+    return lambda function: _DiscreetFlow(function, name=name, persist_result=False)
+
+
+@_flow("mahalpipe-run")
+def run_job(job: str | Path, force: bool = False, overrides: Sequence[str] = ()) -> RunSummary:
     """Fit, then score. Skips whatever is up to date."""
-    return _execute(job, "run", force)
+    return _execute(load_job(job, overrides), "run", force)
 
 
-@flow(name="mahalpipe-fit", persist_result=False)
-def fit_job(job: str | Path, force: bool = False) -> Summary:
+@_flow("mahalpipe-fit")
+def fit_job(job: str | Path, force: bool = False, overrides: Sequence[str] = ()) -> RunSummary:
     """Fit the model and save it."""
-    return _execute(job, "fit", force)
+    return _execute(load_job(job, overrides), "fit", force)
 
 
-@flow(name="mahalpipe-score", persist_result=False)
-def score_job(job: str | Path, force: bool = False) -> Summary:
+@_flow("mahalpipe-score")
+def score_job(job: str | Path, force: bool = False, overrides: Sequence[str] = ()) -> RunSummary:
     """Score every row with the saved model."""
-    return _execute(job, "score", force)
+    return _execute(load_job(job, overrides), "score", force)
 
 
-def run_loaded(job: Job, mode: Mode, force: bool, progress: Progress) -> Summary:
-    token = _loaded.set((job, progress))
+FLOWS = {"run": run_job, "fit": fit_job, "score": score_job}
+
+
+@contextmanager
+def shown_by(terminal: Progress) -> Iterator[None]:
+    """Flows that run in this block also show their progress there."""
+    token = _terminal.set(terminal)
     try:
-        chosen = {"run": run_job, "fit": fit_job, "score": score_job}[mode]
-        return chosen(str(Path(job.origin).absolute()), force)
+        yield
     finally:
-        _loaded.reset(token)
+        _terminal.reset(token)
 
 
-def _execute(path: str | Path, mode: Mode, force: bool) -> Summary:
-    job, terminal = _loaded.get() or (load_job(path), Progress())
+def _execute(job: Job, mode: Mode, force: bool) -> RunSummary:
     retries = job.schedule.retries if job.schedule else DEFAULT_RETRIES
     for retries_left in range(retries, -1, -1):
         try:
-            summary = execute(job, mode, force, _Progress(terminal), partial(_as_task, retries))
+            summary = _run_stages(job, mode, force, retries)
             break
         except InputChangedError as error:  # no task can mend this: the plan itself is out of date
             if not retries_left:
@@ -73,27 +89,22 @@ def _execute(path: str | Path, mode: Mode, force: bool) -> Summary:
     return summary
 
 
-def _as_task(retries: int, name: str, stage: Callable[[], Any]) -> Any:
-    @task(
-        name=name,
-        retries=retries,
-        retry_delay_seconds=RETRY_SECONDS,
-        retry_condition_fn=_is_transient,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-    )
-    def run_stage() -> Any:
-        return stage()
+def _run_stages(job: Job, mode: Mode, force: bool, retries: int) -> RunSummary:
+    def run(stage: Any, *arguments: Any, **keywords: Any) -> Any:
+        options = {"retries": retries, "retry_delay_seconds": tasks.RETRY_SECONDS}
+        # Otherwise Prefect would search every unit of the plan for futures.
+        return stage.with_options(**options)(*map(opaque, arguments), **keywords)
 
-    return run_stage()
+    with tasks.one_workspace(job, _terminal.get()):
+        plan = run(tasks.plan, job, force, mode=mode)
+        model = run(tasks.fit, plan)
+        staged = run(tasks.score, plan, model) if plan.input else None
+        return run(tasks.publish, plan, model, staged)
 
 
-def _is_transient(_task: Any, _run: Any, state: Any) -> bool:
-    return not isinstance(state.result(raise_on_failure=False), UserError | InputChangedError)
-
-
-def _announce(job: Job, summary: Summary) -> None:
-    logger, slug = get_run_logger(), re.sub(r"[^a-z0-9]+", "-", job.name.lower()).strip("-")
+def _announce(job: Job, summary: RunSummary) -> None:
+    logger = get_run_logger()
+    slug = re.sub(r"[^a-z0-9]+", "-", job.name.lower()).strip("-")
     lines = [f"{name:<10}{value}" for name, value in text.summary_facts(summary)]
     notices = [f"Warning: {warning}" for warning in summary["warnings"]]
     notices += [f"Alert: {text.alert_text(alert)}" for alert in summary["alerts"][-100:]]
@@ -114,31 +125,4 @@ def _announce(job: Job, summary: Summary) -> None:
                 "alerts": summary["alerts"][-100:],
                 "output": summary["output"],
             },
-        )
-
-
-class _Progress(LoggedProgress):
-    """To the run's log and a progress artifact per pass, and to the terminal if there is one."""
-
-    def __init__(self, terminal: Progress) -> None:
-        super().__init__(lambda line: get_run_logger().info("%s", line), 5, 0)
-        self._terminal = terminal
-
-    def start(self, title: str, total_rows: int) -> None:
-        self._artifact: Any = create_progress_artifact(0.0, description=title)
-        super().start(title, total_rows)
-        self._terminal.start(title, total_rows)
-
-    def advance(self, rows: int) -> None:
-        super().advance(rows)
-        self._terminal.advance(rows)
-
-    def finish(self) -> None:
-        super().finish()
-        self._terminal.finish()
-
-    def report(self, text: str) -> None:
-        super().report(text)
-        update_progress_artifact(
-            self._artifact, 100.0 * self.done / self.total if self.total else 100.0
         )

@@ -22,7 +22,8 @@ from mahalpipe.job import Job, load_job
 def serve_jobs(paths: Sequence[str], say: Callable[[str], None]) -> None:
     """Returns when it is interrupted."""
     jobs = [load_job(path) for path in paths]
-    names, outputs = [job.name for job in jobs], [str(job.output.path) for job in jobs]
+    names = [job.name for job in jobs]
+    outputs = [str(job.output.path) for job in jobs]
     for key, values in {"name": names, "output": outputs}.items():
         if shared := [value for value, times in Counter(values).items() if times > 1]:
             raise JobError(

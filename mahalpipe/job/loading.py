@@ -29,11 +29,14 @@ _MAIN_KEYS: dict[KeyPath, str] = {
 
 def load_job(job: JobLike, overrides: Sequence[str] = ()) -> Job:
     """Each override is `key.path=value`, with a YAML value and paths from the current folder."""
-    origin, lines = "the job", dict[KeyPath, int]()
+    origin = "the job"
+    lines = dict[KeyPath, int]()
     if isinstance(job, Job):
-        origin, tree = job.origin, _plain(job)
+        origin = job.origin
+        tree = _plain(job)
     elif isinstance(job, Mapping):
-        tree, model = _plain(job), job.get("model")
+        tree = _plain(job)
+        model = job.get("model")
         if isinstance(model, Mapping) and any(hasattr(v, "to_numpy") for v in model.values()):
             raise JobError(
                 "A job's `model` is matched to `features` by position, and would lose its labels. "
@@ -160,7 +163,8 @@ def _resolve(tree: dict[str, Any], folder: Path, origin: str, from_here: set[Any
         return re.sub(r"(?<!^s3:)/{2,}", "/", text).rstrip("/")
 
     for name in ("input", "train", "output", "model", "engine"):
-        section, base = tree.get(name), Path() if name in from_here else folder
+        section = tree.get(name)
+        base = Path() if name in from_here else folder
         if isinstance(section, dict):
             if "path" in section:
                 section["path"] = locate(section["path"], base)

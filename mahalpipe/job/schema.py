@@ -125,6 +125,8 @@ Extra = Literal[
 
 
 class Section(BaseModel):
+    """A part of a job: frozen, and strict about its keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -149,18 +151,25 @@ def _storage_options() -> Any:
 
 
 class Window(Section):
+    """The latest partitions of a source."""
+
     partition: Text = _key("The partition key that orders the data", ...)
     last: Count = _key("How many of its values to take", ...)
     skip: Whole = _key("How many of the newest values to leave out first", 0)
 
 
 class Csv(Section):
+    """How to read text tables."""
+
     separator: Annotated[str, AfterValidator(_separator)] | None = _key("Default: from the header")
     decimal: Literal[".", ","] | None = _key("Default: from the first rows")
     encoding: Annotated[str, AfterValidator(_encoding)] = _key("Text encoding", "utf-8")
+    date_format: Text | None = _key("How dates in text are spelled, such as %m/%d/%Y")
 
 
 class Source(Section):
+    """Rows to score or to fit on."""
+
     path: Annotated[Names, Field(min_length=1)] | None = _key("Files, folders, globs or s3:// URLs")
     where: Text | None = _key("SQL condition that rows must meet")
     null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
@@ -168,8 +177,14 @@ class Source(Section):
     csv: Csv | None = _key("How to read CSV, where the file leaves it open")
     storage_options: StorageOptions | None = _storage_options()
 
+    @property
+    def date_format(self) -> str | None:
+        return self.csv.date_format if self.csv else None
+
 
 class PcaSettings(Section):
+    """Principal components."""
+
     components: Annotated[Positive, AfterValidator(_components)] = _key(
         "A number of components, or the share of variance to keep", ...
     )
@@ -177,6 +192,8 @@ class PcaSettings(Section):
 
 
 class ModelSettings(Section):
+    """How the model is made."""
+
     # Each name is a module of `mahalpipe.fit.estimators`.
     estimator: Literal["sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity"] = _key(
         "How the covariance is estimated", "sample"
@@ -193,6 +210,8 @@ class ModelSettings(Section):
 
 
 class Outliers(Section):
+    """Which rows are flagged."""
+
     alpha: Share | None = _key("Flag p-values below this. The default rule, at 0.01")
     fdr: Share | None = _key("Flag at this false discovery rate")
     top: Annotated[Count, Field(le=5_000_000)] | None = _key("Flag this many rows")
@@ -210,6 +229,8 @@ RULES = ("alpha", "fdr", "top", "distance")
 
 
 class Svm(Section):
+    """The settings of a support vector machine."""
+
     kernel: Literal["linear", "rbf"] = _key("`rbf` is approximate", "linear")
     c: Positive = _key("The cost of the hinge loss", 1.0)
     standardize: bool = _key("Scale the inputs to unit variance, after any PCA", True)
@@ -226,6 +247,8 @@ def _priors(value: Any) -> Any:
 
 
 class Classify(Section):
+    """How rows get a class."""
+
     label: Text = _key("The column of known classes", ...)
     method: Literal["minimum_distance", "mahalanobis", "maximum_likelihood", "svm"] = _key(
         "The classifier", "maximum_likelihood"
@@ -248,6 +271,8 @@ class Classify(Section):
 
 
 class Output(Section):
+    """Where and what to write."""
+
     path: Text | None = _key("The output folder")
     keep: Literal["all"] | Names = _key("The input columns to carry over", "all")
     extra: Annotated[list[Extra], _one_or_many(Extra)] = _key("More columns to add", [])
@@ -264,6 +289,8 @@ class Output(Section):
 
 
 class EngineSettings(Section):
+    """Where the work runs."""
+
     scheduler: Annotated[str, AfterValidator(_scheduler)] | None = _key(
         "threads, processes or tcp://host:8786. Default: the active Dask client, or threads"
     )
@@ -278,12 +305,16 @@ class EngineSettings(Section):
 
 
 class Alerts(Section):
+    """When a run raises an alert."""
+
     outlier_rate: Annotated[Number, Field(ge=0, lt=1)] = _key(
         "Alert when a partition scored in this run has a higher share of outliers", ...
     )
 
 
 class Schedule(Section):
+    """When a served job runs."""
+
     cron: Text = _key("When `mahalpipe serve` runs the job", ...)
     timezone: Annotated[str, AfterValidator(_timezone)] = _key("The cron's time zone", "UTC")
     retries: Annotated[Whole, Field(le=100)] = _key(

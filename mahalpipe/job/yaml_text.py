@@ -58,7 +58,8 @@ def parse(text: bytes | str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
 
 def _check_bounds(text: bytes | str, origin: str) -> None:
     """Works on the event stream, before anything is built or expanded."""
-    total, sizes = 0, dict[str | None, int]()
+    total = 0
+    sizes = dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -83,7 +84,8 @@ def _index(node: yaml.Node | None, path: KeyPath, lines: dict[KeyPath, int], ori
             _index(item, (*path, place), lines, origin)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            child, line = (*path, str(key.value)), key.start_mark.line + 1
+            child = (*path, str(key.value))
+            line = key.start_mark.line + 1
             if child in lines:
                 raise JobError(
                     f"{origin}, line {line}: `{key.value}` is already set on line {lines[child]}. "

@@ -11,11 +11,15 @@ from mahalpipe.stats.nystrom import rbf_kernel
 
 @dataclass(frozen=True, eq=False)
 class GaussianClassifier(Discriminant):
+    """Picks the class of highest posterior, under Gaussians on the features or on components."""
+
     has_posterior: bool  # minimum distance ranks classes, but on no probability scale
 
 
 @dataclass(frozen=True, eq=False)
 class SvmClassifier:
+    """A support vector machine, linear or on kernel values against landmarks."""
+
     origin: Floats  # (n_inputs,)
     scale: Floats  # (n_inputs,): multiplies the centred inputs
     landmarks: Floats | None  # (n_inputs, n_landmarks), scaled; None for the linear kernel

@@ -14,16 +14,14 @@ from mahalpipe.stats.comparison import compare, compare_groups
 def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
     """Features are matched by name. Groups or classes are taken together, and groups also one
     by one where both models have the same `group_by`."""
-    if differing := set(first.features) ^ set(second.features):
+    if differing := {f[:2] for f in first.features} ^ {f[:2] for f in second.features}:
         raise DataError(
-            f"The models differ in their features: {listed(sorted({f.name for f in differing}))}. "
-            "Fit both on the same ones."
+            "The models differ in their features: "
+            f"{listed(sorted({name for name, _ in differing}))}. Fit both on the same ones."
         )
-    order, one, two = (
-        list(map(second.features.index, first.features)),
-        first.overall,
-        second.overall,
-    )
+    order = list(map(second.feature_names.index, first.feature_names))
+    one = first.overall
+    two = second.overall
     two = replace(
         two,
         mean=two.mean[:, order],
@@ -45,7 +43,7 @@ def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
     return plain(
         {
             "models": [first.model_id, second.model_id],
-            "rows": [first.training["rows"], second.training["rows"]],
+            "rows": [first.provenance.rows, second.provenance.rows],
             "mahalanobis": found.mahalanobis,
             "hotelling": {
                 "t_squared": found.t_squared,
@@ -61,13 +59,15 @@ def compare_models(first: FittedModel, second: FittedModel) -> dict[str, Any]:
 
 def _groups(first: FittedModel, second: FittedModel, order: list[int]) -> list[dict[str, Any]]:
     """Those that both models have, the surest to have moved first."""
-    if not first.group_by or first.group_by != second.group_by:
+    if not first.strata.group_by or first.strata.group_by != second.strata.group_by:
         return []
-    codes = first.codes_of(list(second.keys))
+    codes = first.strata.codes_of(second.strata.values)
     if not (shared := codes >= 0).any():
         return []
-    codes, later = codes[shared], second.gaussians
-    counts, names = later.count[shared], first.feature_names
+    codes = codes[shared]
+    later = second.gaussians
+    counts = later.count[shared]
+    names = first.feature_names
     with np.errstate(all="ignore"):
         distances, p_values, moved = compare_groups(
             first.for_input(later.resolution[order]).gaussians,
@@ -77,7 +77,7 @@ def _groups(first: FittedModel, second: FittedModel, order: list[int]) -> list[d
         )
     return [
         {
-            "group": first.key_name(codes[at]),
+            "group": first.strata.name(codes[at]),
             "rows": [first.gaussians.count[codes[at]], counts[at]],
             "mahalanobis": distances[at],
             "p_value": p_values[at],

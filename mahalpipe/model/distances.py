@@ -38,6 +38,8 @@ class Note(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Scores:
+    """The distances and classes of some rows, before any p-value."""
+
     squared: Floats  # NaN for a row that was not scored
     rank: Ints | int  # degrees of freedom, per row where they differ
     codes: Ints  # the row's group or predicted class; zero where it has none
@@ -58,7 +60,8 @@ def score_rows(
     posteriors: bool = False,
 ) -> Scores:
     """`groups` holds each row's code under `group_by`, or -1 for a group that the model lacks."""
-    n_rows, gaussians = len(columns[0]), model.gaussians
+    n_rows = len(columns[0])
+    gaussians = model.gaussians
     notes = np.zeros(n_rows, np.uint8)
     codes = np.zeros(n_rows, np.intp) if groups is None else np.maximum(groups, 0)
     confidence = table = squared = None
@@ -70,8 +73,8 @@ def score_rows(
             squared = gaussians.squared_distance(columns, codes)
         ranks = gaussians.factor.rank
         rank: Ints | int = int(ranks[0]) if ranks.min() == ranks.max() else ranks[codes]
-        if model.small.any():
-            notes[model.small[codes]] = Note.small_group
+        if model.strata.small is not None and model.strata.small.any():
+            notes[model.strata.small[codes]] = Note.small_group
 
         odd = np.flatnonzero(~np.isfinite(squared))
         if len(odd):
@@ -90,14 +93,16 @@ def score_rows(
                 rank = np.full(n_rows, rank)
                 rank[rows] = found.rank
     if groups is not None and n_rows and groups.min() < 0:
-        squared[groups < 0], notes[groups < 0] = np.nan, Note.unknown_group
+        squared[groups < 0] = np.nan
+        notes[groups < 0] = Note.unknown_group
     return Scores(squared, rank, codes, notes, confidence, table)
 
 
 def class_distances(model: FittedModel, columns: Columns, partial: bool) -> Floats:
     """(n_classes, n_rows): each row's distance from every class."""
-    gaussians, n_rows = model.gaussians, len(columns[0])
-    every_class = Discriminant(gaussians, np.zeros(len(model.keys)))
+    gaussians = model.gaussians
+    n_rows = len(columns[0])
+    every_class = Discriminant(gaussians, np.zeros(len(model.strata)))
     distances = np.hstack(
         [every_class.squared_distances(select(columns, rows)) for rows in tiles(columns)]
     )
@@ -122,6 +127,8 @@ def euclidean_distance(model: FittedModel, columns: Columns, codes: Ints) -> Flo
 
 
 class _Prediction(NamedTuple):
+    """What a classifier gives for some rows."""
+
     codes: Ints
     confidence: Floats | None
     posteriors: Floats | None
@@ -129,11 +136,15 @@ class _Prediction(NamedTuple):
 
 
 def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: bool) -> _Prediction:
-    classifier, n_rows, n_classes = model.classifier, len(columns[0]), len(model.keys)
+    classifier = model.classifier
+    n_rows = len(columns[0])
+    n_classes = len(model.strata)
     gaussian = classifier if isinstance(classifier, GaussianClassifier) else None
     has_posterior = gaussian is not None and gaussian.has_posterior
     measures = not (model.gaussians.shared or model.pca or model.gaussians.constraints)
-    codes, confidence, squared = np.empty(n_rows, np.intp), np.empty(n_rows), np.empty(n_rows)
+    codes = np.empty(n_rows, np.intp)
+    confidence = np.empty(n_rows)
+    squared = np.empty(n_rows)
     table = np.empty((n_classes, n_rows)) if posteriors else None
     for rows in spans(n_rows, int(np.clip((1 << 17) // n_classes, 2048, 8192))):
         inputs = select(columns, rows)
@@ -168,6 +179,7 @@ def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: b
 
 def _highest(scores: Floats) -> tuple[Floats, Ints]:
     """Each column's maximum, and the first row that has it. `argmax` would transpose the table."""
-    best, n_classes = scores.max(axis=0), len(scores)
+    best = scores.max(axis=0)
+    n_classes = len(scores)
     places = np.arange(n_classes, 0, -1, dtype=np.min_scalar_type(n_classes))[:, None]
     return best, n_classes - np.maximum(((scores == best) * places).max(axis=0), 1)

@@ -14,19 +14,21 @@ EXACT_BELOW_ROWS_PER_FEATURE = 1_000
 
 @dataclass(frozen=True, eq=False)
 class Law:
+    """The law that a model's distances are judged by."""
+
     exact: Mask  # (n_groups,): where the finite-sample law is used rather than chi-square
     count: Floats  # (n_groups,)
     dof: Floats  # (n_groups,)
     reference: Floats | None
 
     @classmethod
-    def choose(cls, model: FittedModel, setting: str) -> "Law":
+    def of(cls, model: FittedModel) -> "Law":
+        setting = model.decision.p_values
         gaussians = model.gaussians
-        count, dof = gaussians.count, np.broadcast_to(gaussians.dof, gaussians.count.shape)
+        count = gaussians.count
+        dof = np.broadcast_to(gaussians.dof, gaussians.count.shape)
         exact = np.zeros(len(count), bool)
-        plain = (
-            model.settings["model.estimator"] == "sample" and not model.settings["model.weights"]
-        )
+        plain = model.spec.estimator == "sample" and not model.spec.weights
         # Fitted rows lie nearer than new ones. Ranked by their exact p-values, they are alike.
         by_size = setting == "empirical" or (setting == "auto" and model.classifier is None)
         if setting == "exact" or (by_size and plain):
@@ -59,15 +61,20 @@ class Law:
         return -self._tail(scores, fitted, log=True)
 
     def _tail(self, scores: Scores, fitted: Mask | None, log: bool) -> Floats:
-        squared, rank, codes = scores.squared, scores.rank, scores.codes
+        squared = scores.squared
+        rank = scores.rank
+        codes = scores.codes
         if not self.exact.any():
             return chi2_tail(squared, rank, log)
         if fitted is None:
             fitted = np.zeros(len(codes), bool)
         if self.exact.all():
             return exact_tail(squared, rank, self.count[codes], self.dof[codes], fitted, log)
-        tail, rows = chi2_tail(squared, rank, log), np.flatnonzero(self.exact[codes])
-        rank, codes = rank if isinstance(rank, int) else rank[rows], codes[rows]
-        count, dof = self.count[codes], self.dof[codes]
+        tail = chi2_tail(squared, rank, log)
+        rows = np.flatnonzero(self.exact[codes])
+        rank = rank if isinstance(rank, int) else rank[rows]
+        codes = codes[rows]
+        count = self.count[codes]
+        dof = self.dof[codes]
         tail[rows] = exact_tail(squared[rows], rank, count, dof, fitted[rows], log)
         return tail

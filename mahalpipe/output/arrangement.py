@@ -12,6 +12,8 @@ SUPERSEDED = "superseded"
 
 
 class Arrangement(NamedTuple):
+    """The score files after a commit, and the steps that lead there."""
+
     entries: list[Entry]  # of the next manifest
     moves: list[tuple[str, str]]
     deletions: list[str]
@@ -39,7 +41,8 @@ def arrange(
             following = int(number) + 1 if number.isdigit() else 0
             numbers[entry.partition] = max(numbers[entry.partition], following)
 
-    entries, moves = list(history), []
+    entries = list(history)
+    moves = []
     for entry in finished:
         if entry.size and (renumber or entry.path is None):
             name = f"part-{numbers[entry.partition]:06}-{entry.key}.parquet"
@@ -66,7 +69,8 @@ def irreplaceable(finished: Sequence[Entry], replaced: Sequence[Entry]) -> list[
     for entry in replaced:
         by_scopes.setdefault(tuple(entry.scopes), []).append(entry)
 
-    current, lost = {entry.key for entry in finished}, []
+    current = {entry.key for entry in finished}
+    lost = []
     for scopes, old in by_scopes.items():
         if not _makes_up_for([new for scope in scopes for new in successors[scope]], old):
             lost += [entry for entry in old if entry.path and entry.key not in current]
@@ -83,5 +87,5 @@ def _makes_up_for(new: Sequence[Entry], old: Sequence[Entry]) -> bool:
     gone = Counter(n for e in old for n in e.files) - Counter(n for e in new for n in e.files)
     grown = gain("rows") > 0 and not gone and new[0].origin == old[0].origin
     # Ten more than half, so that the chance outliers of a quiet folder do not count.
-    calmed = -gain("outliers") > sum(entry.outliers for entry in new) + 10
-    return (same_rows or grown) and not calmed
+    absorbed = -gain("outliers") > sum(entry.outliers for entry in new) + 10
+    return (same_rows or grown) and not absorbed

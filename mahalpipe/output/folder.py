@@ -4,10 +4,12 @@ import json
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mahalpipe.cache import Cache, seal, unseal
+from mahalpipe.cache import Cache
+from mahalpipe.encoding import seal, unseal
 from mahalpipe.errors import JobError, RunError, UserError, listed
 from mahalpipe.output.lock import locked
 from mahalpipe.output.manifest import Manifest, entry_in_footer
@@ -20,10 +22,32 @@ SUCCESS = "scores/_SUCCESS"
 _SUMMARY_KEYS = {"format_version", "model_id", "estimator", "rank", "files"}  # tell it for ours
 
 
+@dataclass(frozen=True)
+class Journal:
+    """The steps of a commit."""
+
+    moves: list[tuple[str, ...]]  # source and target
+    deletions: list[str]
+    complete: bool  # scores/ will then hold a whole result
+
+
+@dataclass(frozen=True, repr=False)
+class Contents:
+    """What an output folder holds at one moment."""
+
+    manifest: Manifest
+    present: dict[str, Stat]  # the files that really are in scores/
+    version: Stat | None  # of the manifest, which every commit replaces
+    pending: bool = False  # a commit was interrupted, and this is what it will leave
+
+
 class OutputFolder:
+    """An output folder, on a disk or in an object store."""
+
     def __init__(self, path: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.path, self.store = path, store_for(path, storage_options)
-        self._check_lock: Callable[[], None] = lambda: None
+        self.path = path
+        self.store = store_for(path, storage_options)
+        self._check_lock: Callable[[], None] | None = None  # while the lock is held
 
     def at(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -58,6 +82,7 @@ class OutputFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the lock. A folder made for a job that proves to be wrong is removed again."""
+        self.check_ownership()
         fresh = not self.store.names(self.at("_state"))
         existing = (
             "" if self.store.remote else next(filter(Path.exists, Path(self.at("_")).parents))
@@ -71,13 +96,18 @@ class OutputFolder:
                         shutil.rmtree(self.at("_state"), ignore_errors=True)
                         self.store.prune(self.path, str(existing))
                     raise
+                finally:
+                    self._check_lock = None
         except (PermissionError, NotADirectoryError) as error:
             raise JobError(
                 f"Cannot write the output {self.path}: {error}. Change `output`."
             ) from None
 
-    def published(self) -> tuple[Manifest, dict[str, Stat]]:
-        """The manifest, and the files that really are in scores/. Nothing else may be there."""
+    def contents(self) -> Contents:
+        """Reads only. Nothing but our own files may be in scores/."""
+        version = self.store.stat(self.at(MANIFEST))
+        if self.store.stat(self.at(JOURNAL)):
+            return self._contents_to_be(version)
         manifest = Manifest.from_bytes(self.store.read(self.at(MANIFEST)), self.at(MANIFEST))
         present = {
             path: stat
@@ -92,7 +122,15 @@ class OutputFolder:
             manifest = Manifest([entry for entry in found if entry], ["report.html"])
         if foreign := present.keys() - {entry.path for entry in manifest.entries}:
             raise self._foreign([f"scores/{path}" for path in sorted(foreign)])
-        return manifest, present
+        return Contents(manifest, present, version)
+
+    def _contents_to_be(self, version: Stat | None) -> Contents:
+        data = self.store.read(self.at(f"{STAGING}/manifest.json")) or self.store.read(
+            self.at(MANIFEST)
+        )
+        manifest = Manifest.from_bytes(data, self.at(MANIFEST)) or Manifest()
+        present = {entry.path: Stat(entry.size, "") for entry in manifest.entries if entry.path}
+        return Contents(manifest, present, version, pending=True)
 
     def commit(
         self,
@@ -102,6 +140,7 @@ class OutputFolder:
         deletions: list[str],
     ) -> None:
         """Until the journal is written nothing has changed; after that, the change will be made."""
+        assert self._check_lock is not None
         self._check_lock()
         moves = list(moves)
         for name, contents in {**files, MANIFEST: manifest.to_bytes()}.items():
@@ -109,7 +148,7 @@ class OutputFolder:
             self.store.write(self.at(staged), contents)
             moves.append((staged, name))
         complete = any(entry.path for entry in manifest.entries)
-        journal = {"moves": moves, "deletions": deletions, "complete": complete}
+        journal = Journal(list(moves), deletions, complete)
         self.store.write(self.at(JOURNAL), seal(journal, "journal"))
         self._replay(journal)
 
@@ -118,7 +157,7 @@ class OutputFolder:
         data = self.store.read(self.at(JOURNAL))
         if data is None:
             return False
-        if (journal := unseal(data, "journal")) is None:
+        if (journal := unseal(Journal, data, "journal")) is None:
             # Each score file says what it holds, so the manifest can be rebuilt from those.
             for name in (SUCCESS, MANIFEST, JOURNAL):
                 self.store.delete(self.at(name))
@@ -126,13 +165,13 @@ class OutputFolder:
         self._replay(journal)
         return True
 
-    def _replay(self, journal: dict[str, Any]) -> None:
+    def _replay(self, journal: Journal) -> None:
         """Every step can be repeated: no file is both deleted and moved to, or moved on."""
         store = self.store
         store.delete(self.at(SUCCESS))
-        for name in journal["deletions"]:
+        for name in journal.deletions:
             store.delete(self.at(name))
-        for source, target in journal["moves"]:
+        for source, target in journal.moves:
             try:
                 store.move(self.at(source), self.at(target))
             except FileNotFoundError:
@@ -143,10 +182,10 @@ class OutputFolder:
                         f"{self.at(source)} was removed before it could be published. Run the job "
                         "again to rebuild it."
                     ) from None
-        vacated = (*journal["deletions"], *(source for source, _ in journal["moves"]))
+        vacated = (*journal.deletions, *(source for source, _ in journal.moves))
         for folder in {name.rpartition("/")[0] for name in vacated if name.startswith("scores/")}:
             store.prune(self.at(folder), self.at("scores"))
-        if journal["complete"]:
+        if journal.complete:
             store.write(self.at(SUCCESS), b"")
         store.delete(self.at(JOURNAL))
 

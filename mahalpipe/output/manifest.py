@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mahalpipe.cache import seal, unseal
-from mahalpipe.encoding import field_values
+from mahalpipe.encoding import plain, rebuilt, seal, unseal
 from mahalpipe.errors import DataError
 from mahalpipe.sources.files.footers import footer_bytes
 from mahalpipe.storage import Store
@@ -36,29 +35,32 @@ class Entry:
 
     def footer_metadata(self) -> dict[str, str]:
         """Kept in the score file too, so that a lost manifest can be rebuilt."""
-        return {"model_id": self.model_id, "mahalpipe.entry": json.dumps(field_values(self))}
+        return {"model_id": self.model_id, "mahalpipe.entry": json.dumps(plain(self))}
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What the last commit left in an output folder."""
+
     entries: list[Entry] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # the others of ours, beside scores/
     fit_key: str | None = None  # of the training rows and settings behind model.json
     model_id: str | None = None
-    trained: dict[str, str] = field(default_factory=dict)  # training files: identity to name
     result_key: str | None = None  # of all that summary.json and the report describe
+    trained: dict[str, str] | None = None  # format 1 kept the training files' identities here
+    format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
-        return seal({"format_version": FORMAT_VERSION, **field_values(self)}, "manifest")
+        return seal(self, "manifest")
 
     @classmethod
     def from_bytes(cls, data: bytes | None, path: str) -> "Manifest | None":
-        body: dict[str, Any] | None = unseal(data, "manifest")
+        body: dict[str, Any] | None = unseal(dict, data, "manifest")
         if body is None:
             return None
-        if body.pop("format_version") > FORMAT_VERSION:
+        if body["format_version"] > FORMAT_VERSION:
             raise DataError(f"{path} was written by a later release. Upgrade mahalpipe.")
-        return cls([Entry(**entry) for entry in body.pop("entries")], **body)
+        return rebuilt(cls, body)
 
 
 def entry_in_footer(store: Store, folder: str, path: str, size: int) -> Entry | None:
@@ -68,4 +70,4 @@ def entry_in_footer(store: Store, folder: str, path: str, size: int) -> Entry | 
         values = json.loads(pq.read_metadata(pa.BufferReader(footer)).metadata[b"mahalpipe.entry"])
     except (pa.ArrowInvalid, KeyError, TypeError):
         return None
-    return Entry(**values | {"path": path, "size": size})
+    return rebuilt(Entry, values | {"path": path, "size": size})

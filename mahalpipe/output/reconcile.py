@@ -13,6 +13,8 @@ from mahalpipe.storage import Stat
 
 @dataclass(frozen=True)
 class Reconciled:
+    """The wanted scores, set against those that the output holds."""
+
     due: list[Entry]  # the wanted entries that the output must hold, new or not
     published: dict[str, Entry]  # those of them that it holds already, by key
     history: list[Entry]  # older entries that stay as they are

@@ -1,69 +1,258 @@
 """The plan of a run: every file listed and every footer read, once, before any pass."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
 
-from mahalpipe.errors import JobError
-from mahalpipe.fitting.training import TrainingPlan
-from mahalpipe.job import Job, Settings
+from mahalpipe.cache import Cache
+from mahalpipe.encoding import digest
+from mahalpipe.engine import Demand, Engine, budget
+from mahalpipe.errors import DataError, JobError
+from mahalpipe.fitting.plan import FitPlan
+from mahalpipe.job import Job
+from mahalpipe.model.adoption import adopted, require_features
+from mahalpipe.model.decision import Decision
+from mahalpipe.model.document import load_model
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.model.spec import adopt
-from mahalpipe.output.folder import OutputFolder
-from mahalpipe.scoring.columns import carried_names, carried_schema
+from mahalpipe.output.folder import Contents, OutputFolder
+from mahalpipe.output.reconcile import (
+    Reconciled,
+    changed_scopes,
+    following_moves,
+    reconcile,
+    refuse_removal,
+)
+from mahalpipe.scoring import columns, scorer
+from mahalpipe.scoring.staging import ScoringPlan
 from mahalpipe.sources.batches import Reader
-from mahalpipe.sources.dataset import Converter, Dataset, Planner
-from mahalpipe.sources.files.listing import Listing, list_files, overlapping_path
-from mahalpipe.sources.units import FileUnit
+from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
+from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.features import resolve_features
+from mahalpipe.sources.files.listing import overlapping_path
+from mahalpipe.sources.open import Opener
+from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
+from mahalpipe.storage import store_for
+from mahalpipe.version import VERSION
+
+Mode = Literal["run", "fit", "score"]
+
+_ALWAYS_EVALUATE_ROWS = 1_000_000
 
 
-class Listings(NamedTuple):
-    input: Listing | None
-    train: Listing | None
+@dataclass(frozen=True, eq=False, repr=False)
+class Due:
+    """The scores that one model owes the output."""
+
+    scoring: ScoringPlan
+    reconciled: Reconciled
+    result_key: str  # of all that summary.json and the report would describe
 
 
-@dataclass(frozen=True, repr=False)
-class Plan:
-    job: Settings  # with the fit settings of any saved model
-    input: Dataset[FileUnit] | None
-    training: TrainingPlan | None
+@dataclass(frozen=True, eq=False, repr=False)
+class RunPlan:
+    """All that a run knows before its first pass. `mahalpipe check` prints it."""
+
+    job: Job
+    force: bool
+    contents: Contents  # of the output
+    input: Dataset[FileUnit] | None  # None if nothing is to be scored
+    fit: FitPlan | None  # None if the run uses a saved model
+    fit_key: str | None
+    model: FittedModel | None  # the saved one, unless a fit would now give another
+    copies: frozenset[str]  # the converted text files that it uses
+    previewed: bool  # some text file is known only by its first rows
+    owed_alerts: list[dict[str, Any]]  # of a run that was interrupted in its commit
+    started: float
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """Those of a run from nothing."""
+        fitting = self.fit.passes if self.fit else ()
+        scoring = ("cutoff", "score") if self._outline.decision.spans_input else ("score",)
+        return fitting + (scoring if self.input else ())
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [feature.name for feature in self._outline.features]
+
+    @property
+    def _outline(self) -> FitPlan | FittedModel:
+        """Whichever gives the features, the spec and the decision."""
+        outline = self.fit or self.model
+        assert outline is not None
+        return outline
+
+    @cached_property
+    def due(self) -> Due | None:
+        """None until the model is known."""
+        return self._due(self.model) if self.model and self.input else None
+
+    def due_from(self, model: FittedModel) -> Due:
+        return self.due if self.due and model is self.model else self._due(model)
+
+    def _due(self, model: FittedModel) -> Due:
+        assert self.input is not None
+        scoring = ScoringPlan.make(self.job, model, self.input)
+        existing = self.contents.manifest.entries
+        rescore = self.job.output.rescore
+        reconciled = reconcile(scoring.wanted, existing, self.contents.present, rescore, self.force)
+        kept = [(entry.key, entry.scopes) for entry in (*reconciled.due, *reconciled.history)]
+        shown = self.job.model_dump(mode="json", exclude={"engine", "schedule"})
+        described = (model.model_id, sorted(kept, key=str), shown, self.input.warnings)
+        return Due(scoring, reconciled, digest(VERSION, described))
+
+    @property
+    def units_to_score(self) -> list[FileUnit]:
+        units = list(self.input.units) if self.input else []
+        if self.due:
+            reconciled = self.due.reconciled
+            keys = {entry.key for entry in reconciled.due} - reconciled.published.keys()
+            wanted = zip(units, self.due.scoring.wanted, strict=True)
+            return [unit for unit, entry in wanted if entry.key in keys]
+        if self.job.output.rescore != "new":
+            return units
+        versions = scope_versions(units)
+        existing = following_moves(self.contents.manifest.entries, versions, scope_places(units))
+        changed = changed_scopes(existing, versions, self.contents.present, self.force)
+        return [unit for unit in units if not changed.isdisjoint(unit.scopes)]
+
+    def scoring_demand(self, due: Due | None) -> Demand:
+        """Until there is a model, it assumes one stratum."""
+        driver_bytes = self.fit.driver_bytes if self.fit else 0
+        if due:
+            return replace(due.scoring.demand, driver_bytes=driver_bytes)
+        assert self.input is not None
+        outline = self._outline
+        output = self.job.output
+        catalog = self.input.catalog
+        carried = columns.carried_names(catalog, output, outline.spec)
+        columns.carried_schema(catalog, carried)
+        for name in outline.spec.group_by:
+            catalog.require_plain(name, "group_by")
+        reader = Reader.for_catalog(
+            catalog, outline.features, where=self.input.where, carried=carried
+        )
+        added = len(columns.SCORE_COLUMNS) + len(output.extra)
+        shared_bytes = scorer.shared_bytes(outline.decision, 1, len(outline.features))
+        return Demand(budget.unit_bytes(self.input, reader, added), shared_bytes, driver_bytes)
+
+    def peak_bytes(self, engine: Engine) -> int:
+        """Of the hungriest pass. Raises for whatever would stop a pass from starting."""
+        peaks = []
+        if self.fit:
+            demand = self.fit.demand(len(self.model.strata) if self.model else 1)
+            peaks.append(engine.allot(len(self.fit.rows.dataset.units), demand).peak_bytes)
+        if self.input:
+            peaks.append(
+                engine.allot(len(self.input.units), self.scoring_demand(self.due)).peak_bytes
+            )
+        return max(peaks)
 
 
-def list_sources(job: Job, folder: OutputFolder, scoring: bool, fitting: bool) -> Listings:
+def output_folder(job: Job) -> OutputFolder:
     """Touches nothing."""
+    folder = OutputFolder(job.output.path or "", job.output_storage_options)
     output = folder.store.canonical(folder.path)
-    for key, source in {"input": job.input, "train": job.training}.items():
+    for section, source in {"input": job.input, "train": job.training}.items():
         if path := overlapping_path(source, output):
             raise JobError(
-                f"The output {folder.path} overlaps `{key}` ({path}), so scores would be read back "
-                "as data or written among it. Choose an output folder apart from the input."
+                f"The output {folder.path} overlaps `{section}` ({path}), so scores would be read "
+                "back as data or written among it. Choose an output folder apart from the input."
             )
-    folder.check_ownership()
-    scored = list_files(job.input) if scoring else None
-    same = scored and all(
-        getattr(job.training, key) == getattr(job.input, key) for key in ("path", "storage_options")
-    )
-    return Listings(scored, (scored if same else list_files(job.training)) if fitting else None)
+    return folder
 
 
-def plan_job(job: Job, listings: Listings, saved: FittedModel | None, convert: Converter) -> Plan:
-    planner, dataset, training = Planner(convert), None, None
-    settings: Settings = job
-    if listings.input:
+def make_plan(
+    job: Job,
+    mode: Mode,
+    force: bool,
+    folder: OutputFolder,
+    engine: Engine,
+    previews: Cache | None = None,
+) -> RunPlan:
+    """With `previews` it changes nothing, and judges a CSV file by its first rows if no run has
+    read it. Otherwise the caller must hold the folder's lock."""
+    started = time.time()
+    if job.model.path and mode == "fit":
+        raise JobError(f"{job.origin} sets `model.path`, so there is nothing to fit. Use `score`.")
+    owed_alerts = []
+    if previews is None:
+        if folder.finish_commit():
+            owed_alerts = (folder.summary() or {}).get("alerts", [])
+        engine.work_on([(folder.store, folder.at("_state"))])
+    contents = folder.contents()
+    fitting = (mode != "score" or job.model.mean is not None) and not job.model.path
+    path = job.model.path or folder.at("model.json")
+    model = None if fitting else _saved_model(job, path, contents)
+    copies = CsvCopies(engine, folder.cache("csv", not force), csv_needs(job, model), previews)
+    opener = Opener(copies)
+    scored = None
+    if mode != "fit":
+        if job.output.rescore is None and not force:
+            refuse_removal(contents.manifest.entries, opener.listing(job.input).files)
         # Under `rescore: new` a score file must not mix rows that can expire apart.
-        dataset = planner.plan(listings.input, job.input, "input", job.output.rescore != "new")
-    if listings.train:
-        reuse = dataset if job.train is None and job.output.rescore != "new" else None
-        key = "train" if job.train else "input"
-        training = TrainingPlan.make(job, reuse or planner.plan(listings.train, job.training, key))
-    if saved:
-        path = job.model.path or f"{job.output.path}/model.json"
-        settings = adopt(job, saved, path, dataset.catalog if dataset else None)
+        scored = opener.open_files(job.input, "input", pack_scopes=job.output.rescore != "new")
+    fit = None
+    fit_key = None
+    if model is None:
+        fit = _fit_plan(job, opener, scored)
+        fit_key = fit.key
+        model = None if force else _current_model(fit.decision, fit_key, folder, contents)
+    else:
+        if job.features and scored:
+            features = resolve_features(job.features, scored.catalog, model.spec.reserved_columns)
+            require_features(model, features, path, borrowed=bool(job.model.path))
+        if not job.model.path and model.model_id == contents.manifest.model_id:
+            fit_key = contents.manifest.fit_key
+    plan = RunPlan(
+        job,
+        force,
+        contents,
+        scored,
+        fit,
+        fit_key,
+        model,
+        frozenset(copies.names),
+        bool(copies.previewed),
+        owed_alerts,
+        started,
+    )
+    plan.peak_bytes(engine)  # what would stop the scoring pass should stop the run before the fit
+    return plan
 
-    model = training or saved
-    if dataset and model:  # what would stop the scoring pass should stop the run before the fit
-        catalog = dataset.catalog
-        Reader.for_catalog(catalog, model.features)
-        carried_schema(catalog, carried_names(catalog, settings))
-        for name in settings.group_by:
-            catalog.require_key(name, "group_by")
-    return Plan(settings, dataset, training)
+
+def _saved_model(job: Job, path: str, contents: Contents) -> FittedModel:
+    model = load_model(store_for(path, job.output_storage_options), path)
+    manifest = contents.manifest
+    if manifest.trained and manifest.model_id == model.model_id and not job.model.path:
+        model = replace(
+            model, provenance=replace(model.provenance, identities=(*manifest.trained,))
+        )
+    return adopted(model, job, path, borrowed=bool(job.model.path))
+
+
+def _fit_plan(job: Job, opener: Opener, scored: Dataset[FileUnit] | None) -> FitPlan:
+    if scored and job.train is None and job.output.rescore != "new":
+        dataset = scored
+    else:
+        dataset = opener.open_files(job.training, "train" if job.train else "input")
+    # The fit measures its own accuracy in case scoring will find no labels.
+    evaluate = False
+    if job.classify and (scored is None or job.train):
+        unlabelled = scored is not None and job.classify.label not in scored.catalog
+        evaluate = unlabelled or dataset.n_rows <= _ALWAYS_EVALUATE_ROWS
+    return FitPlan.make(job, dataset, evaluate)
+
+
+def _current_model(
+    decision: Decision, fit_key: str, folder: OutputFolder, contents: Contents
+) -> FittedModel | None:
+    """The model in the output, if a fit would only give it again."""
+    if contents.manifest.fit_key != fit_key:
+        return None
+    try:
+        model = load_model(folder.store, folder.at("model.json"))
+    except DataError:
+        return None
+    return model.deciding(decision) if model.model_id == contents.manifest.model_id else None

@@ -1,162 +1,175 @@
-"""The last stage: the summary, the report and the scores go out in one commit."""
+"""The last stage: the model, the summary, the report and the scores go out in one commit."""
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import cast
 
 from mahalpipe.encoding import indented, plain
-from mahalpipe.errors import listed
+from mahalpipe.errors import InputChangedError, listed
 from mahalpipe.model.document import model_files
+from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output.arrangement import SUPERSEDED, Arrangement, arrange, irreplaceable
+from mahalpipe.output.folder import MANIFEST, OutputFolder
 from mahalpipe.output.manifest import Entry, Manifest
-from mahalpipe.pipeline.run import Run
+from mahalpipe.pipeline.plan import Due, RunPlan
 from mahalpipe.report import summary as summaries
-from mahalpipe.report.summary import Summary
+from mahalpipe.report.summary import RunSummary
 from mahalpipe.scoring.staging import Outcome
 from mahalpipe.sources.dataset import file_names
-from mahalpipe.version import FORMAT_VERSION
 
 
-class Publisher:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.summary: Summary | None = None  # once a commit has been attempted
+@dataclass(frozen=True, repr=False)
+class Staged:
+    """Scores that wait in the output's staging folder."""
 
-    def publish(self) -> Summary:
-        if self.summary is not None and self.run.folder.finish_commit():  # a retry of this stage
-            return self.summary
-        idle = self.run.outcome is None and not self.run.refitted
-        if last := idle and self.run.folder.summary():
-            summary = self._finish(last | {"partitions": [], "alerts": []}, 0)
-            self.run.folder.store.write(self.run.folder.at("summary.json"), _json(summary))
-        else:
-            summary = self._commit()
-        with suppress(OSError):  # the result stands, and the next run tidies again
-            self._tidy()
+    due: Due
+    outcome: Outcome | None  # None if the output has them all already
+
+
+def publish_run(
+    plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder
+) -> RunSummary:
+    if summary := _committed_already(plan, model, staged, folder):
         return summary
+    if staged and staged.outcome:
+        summary = _commit_scores(plan, model, staged.due, staged.outcome, folder)
+    elif summary := _last_summary(plan, model, staged, folder):
+        summary = _finished(summary | {"partitions": [], "alerts": []}, plan, model)
+        folder.store.write(folder.at("summary.json"), _json(summary))
+    else:
+        summary = _commit_model(plan, model, folder)
+    with suppress(OSError):  # the result stands, and the next run tidies again
+        _tidy(plan, model, staged, folder)
+    return summary
 
-    def _commit(self) -> Summary:
-        model, manifest = self.run.model, self.run.manifest
-        files = model_files(model)
-        summary: Summary = {
-            "format_version": FORMAT_VERSION,
-            "name": self.run.job.name,
-            "rows": {"fitted": model.training["rows"], "scored": 0, "skipped": 0},
-            "outliers": None,
-            **summaries.describe_model(model),
-            "warnings": list(model.warnings),
-            "alerts": [],
-        }
-        entries, moves, deletions = manifest.entries, list[tuple[str, str]](), list[str]()
-        if self.run.outcome is None:
-            stay = [name for name in manifest.files if name == "report.html"]
-            if any(entry.model_id != model.model_id for entry in entries):
-                summary["warnings"].append("scores/ is from an earlier model until `score` is run.")
-            summary = self._finish(summary, 0)
-        else:
-            stay, (entries, moves, deletions) = (
-                [],
-                self._arrange(self.run.outcome, summary["warnings"]),
-            )
-            summary = self._describe_scores(summary, self.run.outcome, entries)
-            files |= self._report(summary, self.run.outcome, entries)
-        summary["seconds"] = round(time.perf_counter() - self.run.started, 3)
-        files["summary.json"] = _json(summary)
-        deletions += [name for name in manifest.files if name not in files and name not in stay]
-        result_key = self.run.result_key if self.run.outcome else None
-        following = Manifest(
-            entries, [*files, *stay], self.run.fit_key, model.model_id, self.run.trained, result_key
+
+def _committed_already(
+    plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder
+) -> RunSummary | None:
+    """The summary, if an earlier attempt at this stage got as far as its journal."""
+    folder.finish_commit()
+    if folder.store.stat(folder.at(MANIFEST)) == plan.contents.version:
+        return None
+    manifest = folder.contents().manifest
+    result_key = staged.due.result_key if staged else None
+    if (manifest.model_id, manifest.result_key) != (model.model_id, result_key):
+        raise InputChangedError(f"Another run has changed {folder.path}. Run the job again.")
+    return cast(RunSummary | None, folder.summary())
+
+
+def _last_summary(
+    plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder
+) -> RunSummary | None:
+    """The summary in the output, if this run has nothing to add to it."""
+    if staged is None:
+        stored = folder.store.read(folder.at("model.json"))
+        if model is not plan.model or stored != model_files(model)["model.json"]:
+            return None
+    return cast(RunSummary | None, folder.summary())
+
+
+def _commit_model(plan: RunPlan, model: FittedModel, folder: OutputFolder) -> RunSummary:
+    manifest = plan.contents.manifest
+    summary = summaries.describe_fit(plan.job.name, model)
+    if any(entry.model_id != model.model_id for entry in manifest.entries):
+        summary["warnings"].append("scores/ is from an earlier model until `score` is run.")
+    summary = _finished(summary, plan, model)
+    files = model_files(model) | {"summary.json": _json(summary)}
+    names = [*files, *(name for name in manifest.files if name == "report.html")]
+    following = Manifest(manifest.entries, names, plan.fit_key, model.model_id)
+    folder.commit(following, files, [], [name for name in manifest.files if name not in names])
+    return summary
+
+
+def _commit_scores(
+    plan: RunPlan, model: FittedModel, due: Due, outcome: Outcome, folder: OutputFolder
+) -> RunSummary:
+    job = plan.job
+    summary = summaries.describe_fit(job.name, model)
+    entries, moves, deletions = _arrange(plan, due, outcome, summary["warnings"], folder)
+    summary["warnings"] += due.scoring.dataset.warnings + due.reconciled.warnings
+    summary = summaries.with_scores(summary, job, due.scoring, entries, outcome.tally)
+    fresh = [unit for unit in outcome.units if unit.entry.key not in due.reconciled.published]
+    summary = summaries.with_new_work(summary, job, fresh, entries)
+    files_scored = len({name for unit in outcome.units for name in unit.files_read})
+    summary = _finished(summary, plan, model, files_scored)
+    files = model_files(model) | _report(plan, model, summary, outcome, entries)
+    summary["seconds"] = round(time.time() - plan.started, 3)
+    files["summary.json"] = _json(summary)
+    deletions += [name for name in plan.contents.manifest.files if name not in files]
+    following = Manifest(entries, [*files], plan.fit_key, model.model_id, due.result_key)
+    folder.commit(following, files, moves, deletions)
+    return summary
+
+
+def _arrange(
+    plan: RunPlan, due: Due, outcome: Outcome, warnings: list[str], folder: OutputFolder
+) -> Arrangement:
+    history = due.reconciled.history
+    finished = [unit.entry for unit in outcome.units]
+    if precious := irreplaceable(finished, due.reconciled.replaced):
+        scopes = sorted({scope for entry in precious for scope in entry.scopes})
+        warnings.append(
+            f"The new scores of {listed(scopes, 3)} may lack rows or outliers that the earlier "
+            f"ones had, so those were moved to {SUPERSEDED}/."
         )
-        self.summary = summary
-        self.run.folder.commit(following, files, moves, deletions)
-        return summary
+    if not any(entry.size for entry in (*finished, *history)):
+        finished.append(due.scoring.stage_empty_file(folder))
+    renumber = plan.job.output.rescore != "new"
+    return arrange(finished, history, plan.contents.manifest.entries, renumber, precious)
 
-    def _arrange(self, outcome: Outcome, warnings: list[str]) -> Arrangement:
-        job, due, manifest = self.run.job, self.run.due, self.run.manifest
-        finished = [unit.entry for unit in outcome.units]
-        if precious := irreplaceable(finished, due.replaced):
-            scopes = sorted({scope for entry in precious for scope in entry.scopes})
-            warnings.append(
-                f"The new scores of {listed(scopes, 3)} may lack rows or outliers that the earlier "
-                f"ones had, so those were moved to {SUPERSEDED}/."
-            )
-        if not any(entry.size for entry in (*finished, *due.history)):
-            finished.append(self.run.scores.stage_empty_file(self.run.folder))
-        renumber = job.output.rescore != "new"
-        return arrange(finished, due.history, manifest.entries, renumber, precious)
 
-    def _describe_scores(self, summary: Summary, outcome: Outcome, entries: list[Entry]) -> Summary:
-        job, dataset = self.run.job, self.run.scores.dataset
-        overlaps = any(
-            p.identity in self.run.trained for unit in dataset.units for p in unit.pieces
+def _finished(
+    summary: RunSummary, plan: RunPlan, model: FittedModel, files_scored: int = 0
+) -> RunSummary:
+    """With what is true of this run rather than of the output."""
+    dataset = plan.input or (plan.fit and plan.fit.rows.dataset)
+    owed = [alert for alert in plan.owed_alerts if alert not in summary["alerts"]]
+    files = {
+        "total": len(file_names(dataset.units)) if dataset else 0,
+        "read_for_fit": 0 if model is plan.model else model.provenance.files_read,
+        "scored": files_scored,
+    }
+    this_run = {
+        "files": files,
+        "warnings": list(dict.fromkeys(summary["warnings"])),
+        "alerts": owed + summary["alerts"],
+        "output": plan.job.output.path,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "seconds": round(time.time() - plan.started, 3),
+    }
+    return plain({**summary, **this_run})
+
+
+def _report(
+    plan: RunPlan, model: FittedModel, summary: RunSummary, outcome: Outcome, entries: list[Entry]
+) -> dict[str, bytes]:
+    if not plan.job.output.report:
+        return {}
+    try:
+        from mahalpipe.report import page
+
+        partitions = list(summaries.by_partition(entries).values())
+        return {"report.html": page.render(plan.job, model, summary, outcome.tally, partitions)}
+    except Exception as error:  # whatever went wrong, the scores are worth more
+        summary["warnings"].append(
+            f"The report could not be drawn ({type(error).__name__}: {error})."
         )
-        same_rows = job.train is None and not job.model.path
-        disjoint = job.train and job.input.where and job.input.where != job.train.where
-        evaluated = ("training", True) if same_rows else ("input", overlaps and not disjoint)
-        scores, warnings = summaries.describe_scores(
-            job, self.run.scores.scorer, entries, outcome.tally, evaluated
-        )
-        fresh = [unit for unit in outcome.units if unit.entry.key not in self.run.due.published]
-        summary |= scores | summaries.describe_new_work(job, fresh, entries)
-        summary["rows"] = {"fitted": self.run.model.training["rows"], **scores["rows"]}
-        summary["warnings"] += dataset.warnings + self.run.due.warnings + warnings
-        return self._finish(
-            summary, len({name for unit in outcome.units for name in unit.files_read})
-        )
-
-    def _finish(self, summary: Summary, files_scored: int) -> Summary:
-        """Adds what is true of this run rather than of the output."""
-        dataset = self.run.planned.input or (
-            self.run.planned.training and self.run.planned.training.dataset
-        )
-        total = len(file_names(dataset.units)) if dataset else 0
-        owed = [alert for alert in self.run.owed_alerts if alert not in summary["alerts"]]
-        return plain(
-            summary
-            | {
-                "files": {
-                    "total": total,
-                    "read_for_fit": self.run.files_read_for_fit,
-                    "scored": files_scored,
-                },
-                "warnings": list(dict.fromkeys(summary["warnings"])),
-                "alerts": owed + summary["alerts"],
-                "output": self.run.folder.path,
-                "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-                "seconds": round(time.perf_counter() - self.run.started, 3),
-            }
-        )
-
-    def _report(self, summary: Summary, outcome: Outcome, entries: list[Entry]) -> dict[str, bytes]:
-        if not self.run.job.output.report:
-            return {}
-        try:
-            from mahalpipe.report.page import render
-
-            partitions = list(summaries.by_partition(entries).values())
-            return {
-                "report.html": render(
-                    self.run.job, self.run.model, summary, outcome.tally, partitions
-                )
-            }
-        except Exception as error:  # whatever went wrong, the scores are worth more
-            summary["warnings"].append(
-                f"The report could not be drawn ({type(error).__name__}: {error})."
-            )
-            return {}
-
-    def _tidy(self) -> None:
-        """Drops what no later run can use."""
-        folder, training = self.run.folder, self.run.planned.training
-        if self.run.scoring:
-            folder.tidy("staging")
-            folder.tidy("tallies", {entry.key for entry in self.run.due.due})
-        if training and self.run.files_read_for_fit:
-            census = training.unit_census(self.run.engine, folder.cache("moments"))
-            folder.tidy("moments", set(map(census.cache_key, self.run.training_units)))
-        if self.run.scoring and (self.run.fitting or self.run.job.model.path):
-            folder.tidy("csv", self.run.copies.names)
+        return {}
 
 
-def _json(summary: Summary) -> bytes:
+def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder) -> None:
+    """Drops what no later run can use."""
+    if staged:
+        folder.tidy("staging")
+        folder.tidy("tallies", set(map(staged.due.scoring.tally_key, staged.due.reconciled.due)))
+    if plan.fit and model.provenance.files_read:
+        folder.tidy("moments", plan.fit.rows.survey_keys)
+    if staged and (plan.fit or plan.job.model.path):
+        folder.tidy("csv", plan.copies)
+
+
+def _json(summary: RunSummary) -> bytes:
     return indented(summary, 2).encode(errors="replace") + b"\n"

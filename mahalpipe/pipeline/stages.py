@@ -1,43 +1,81 @@
-"""The stages of a run, in the one order that the CLI, the Python API and the flows all follow."""
+"""The four stages of a run. Each takes the results of those before it, and may be called again
+after a failure."""
 
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from mahalpipe.engine import Engine, Progress
+from mahalpipe.fitting.models import fit_model
 from mahalpipe.job import Job
+from mahalpipe.model.fitted import FittedModel
+from mahalpipe.output.folder import SUCCESS, OutputFolder
 from mahalpipe.pipeline.failures import explained
-from mahalpipe.pipeline.publish import Publisher
-from mahalpipe.pipeline.run import Run
-from mahalpipe.report.summary import Summary
-
-T = TypeVar("T")
-Mode = Literal["run", "fit", "score"]
-Step = Callable[[str, Callable[[], Any]], Any]
+from mahalpipe.pipeline.plan import Mode, RunPlan, make_plan, output_folder
+from mahalpipe.pipeline.publish import Staged, publish_run
+from mahalpipe.report.summary import RunSummary
 
 
-def _directly(_: str, stage: Callable[[], T]) -> T:
-    return stage()
+@dataclass(frozen=True, repr=False)
+class Workspace:
+    """What the stages of a run share: a started engine, and the output folder under its lock."""
+
+    engine: Engine
+    folder: OutputFolder
+
+
+@contextmanager
+def workspace_for(job: Job, progress: Progress | None = None) -> Iterator[Workspace]:
+    with explained(job), Engine(job.engine, progress) as engine:
+        folder = output_folder(job)
+        with folder.claimed():
+            yield Workspace(engine, folder)
+
+
+def plan(job: Job, mode: Mode, force: bool, workspace: Workspace) -> RunPlan:
+    return make_plan(job, mode, force, workspace.folder, workspace.engine)
+
+
+def fit(plan: RunPlan, workspace: Workspace) -> FittedModel:
+    """The plan's model, fitted unless it is saved or up to date."""
+    if plan.model:
+        return plan.model
+    assert plan.fit is not None
+    return fit_model(plan.fit, workspace.engine, workspace.folder.cache("moments", not plan.force))
+
+
+def score(plan: RunPlan, model: FittedModel, workspace: Workspace) -> Staged:
+    """Score what the output lacks into its staging folder."""
+    due = plan.due_from(model)
+    manifest = plan.contents.manifest
+    folder = workspace.folder
+    up_to_date = (
+        model is plan.model
+        and manifest.result_key == due.result_key
+        and all(entry.key in due.reconciled.published for entry in manifest.entries)
+        and all(folder.store.stat(folder.at(name)) for name in (*manifest.files, SUCCESS))
+        and folder.summary() is not None
+    )
+    if up_to_date:
+        return Staged(due, None)
+    demand = plan.scoring_demand(due)
+    return Staged(
+        due, due.scoring.run(workspace.engine, folder, due.reconciled, plan.force, demand)
+    )
+
+
+def publish(
+    plan: RunPlan, model: FittedModel, staged: Staged | None, workspace: Workspace
+) -> RunSummary:
+    """Commit the model, and any staged scores with their summary and report."""
+    return publish_run(plan, model, staged, workspace.folder)
 
 
 def execute(
-    job: Job,
-    mode: Mode = "run",
-    force: bool = False,
-    progress: Progress | None = None,
-    step: Step = _directly,
-) -> Summary:
-    """`step` is handed each stage with its name. A stage that fails may be called again."""
-
-    def stage(name: str, work: Callable[[], T]) -> T:
-        return step(name, explained(job)(work))
-
-    with explained(job), Engine(job.engine, progress) as engine:
-        run = Run(job, engine, fitting=mode != "score", scoring=mode != "fit", force=force)
-        stage("list", run.list_files)
-        with run.folder.claimed():
-            stage("plan", run.plan)
-            if run.fitting:
-                stage("fit", run.fit)
-            if run.scoring:
-                stage("score", run.score)
-            return stage("publish", Publisher(run).publish)
+    job: Job, mode: Mode = "run", force: bool = False, progress: Progress | None = None
+) -> RunSummary:
+    with workspace_for(job, progress) as workspace:
+        planned = plan(job, mode, force, workspace)
+        model = fit(planned, workspace)
+        staged = score(planned, model, workspace) if planned.input else None
+        return publish(planned, model, staged, workspace)

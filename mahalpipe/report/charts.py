@@ -11,7 +11,10 @@ import numpy as np
 from mahalpipe.report.text import number
 from mahalpipe.stats.arrays import Floats
 
-INK, MUTED, BLUE, RED = "#1f2933", "#7b8794", "#4477aa", "#d62728"
+INK = "#1f2933"
+MUTED = "#7b8794"
+BLUE = "#4477aa"
+RED = "#d62728"
 _PALETTE = (BLUE, "#e08214", "#228833", "#aa3377", "#33bbcc", "#8c6d31", "#7755cc", "#999922")
 Span = tuple[float, float]
 
@@ -33,6 +36,8 @@ def padded(low: float, high: float) -> Span:
 
 
 class Layer(NamedTuple):
+    """One SVG path of a chart."""
+
     style: str  # dots, line, dashes or fill
     colour: str
     path: str
@@ -41,6 +46,8 @@ class Layer(NamedTuple):
 
 @dataclass
 class Chart:
+    """A plot with two axes, built up layer by layer."""
+
     x_label: str
     y_label: str
     x_span: Span
@@ -49,7 +56,10 @@ class Chart:
     height: int = 340
     layers: list[Layer] = field(default_factory=list)
     legend: list[tuple[str, str]] = field(default_factory=list)  # colour and name
-    left, top, right, bottom = 64, 12, 16, 44  # margins
+    left = 64  # margins
+    top = 12
+    right = 16
+    bottom = 44
 
     def __post_init__(self) -> None:
         self.x_ticks = [(float(self.x(at)), text) for at, text in _ticks(self.x_span)]
@@ -76,12 +86,10 @@ class Chart:
 
     def boxes(self, corners: Floats, colour: str, opacity: float = 1.0) -> None:
         """`corners` has four rows: left, bottom, right and top."""
-        x0, y0, x1, y1 = (
-            self.x(corners[0]),
-            self.y(corners[1]),
-            self.x(corners[2]),
-            self.y(corners[3]),
-        )
+        x0 = self.x(corners[0])
+        y0 = self.y(corners[1])
+        x1 = self.x(corners[2])
+        y1 = self.y(corners[3])
         boxes = zip(x0, y0, x1, y1, strict=True)
         path = "".join(f"M{a:.1f} {b:.1f}H{c:.1f}V{d:.1f}H{a:.1f}z" for a, b, c, d in boxes)
         self.layers.append(Layer("fill", colour, path, opacity))
@@ -99,6 +107,8 @@ def _ticks(span: Span) -> list[tuple[float, str]]:
 
 
 class Cell(NamedTuple):
+    """One square of a heatmap."""
+
     row: int
     column: int
     colour: str
@@ -108,6 +118,8 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Heatmap:
+    """A square table of shaded cells."""
+
     names: list[str]  # of the rows, and of the columns
     cells: list[Cell]
 

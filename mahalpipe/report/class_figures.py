@@ -33,16 +33,17 @@ def class_scatter(model: FittedModel, plane: Plane, tally: Tally, predicted: boo
     classes, sizes = np.unique(codes[codes >= 0], return_counts=True)
     for code in classes[np.argsort(-sizes, kind="stable")]:  # rare classes go on top
         chart.dots(points[:, codes == code], class_colour(code), 0.75)
-    if len(model.keys) <= _LEGEND_CLASSES:
+    if len(model.strata) <= _LEGEND_CLASSES:
         chart.legend = [
-            (class_colour(code), model.key_name(code)) for code in range(len(model.keys))
+            (class_colour(code), model.strata.name(code)) for code in range(len(model.strata))
         ]
     chart.legend += [(MUTED, "no known label")] * bool((codes < 0).any())
     return chart
 
 
 def _shade_regions(chart: Chart, model: FittedModel) -> None:
-    xs, ys = np.linspace(*chart.x_span, _GRID[0] + 1), np.linspace(*chart.y_span, _GRID[1] + 1)
+    xs = np.linspace(*chart.x_span, _GRID[0] + 1)
+    ys = np.linspace(*chart.y_span, _GRID[1] + 1)
     centres = np.array(np.meshgrid((xs[1:] + xs[:-1]) / 2, (ys[1:] + ys[:-1]) / 2)).reshape(2, -1)
     classifier = model.classifier
     assert classifier is not None
@@ -54,7 +55,8 @@ def _shade_regions(chart: Chart, model: FittedModel) -> None:
     # One box per run of a class along each row of the grid.
     row, first = np.nonzero(np.diff(winners, axis=1, prepend=-1))
     last = np.nonzero(np.diff(winners, axis=1, append=-1))[1]
-    boxes, owners = np.array([xs[first], ys[row], xs[last + 1], ys[row + 1]]), winners[row, first]
+    boxes = np.array([xs[first], ys[row], xs[last + 1], ys[row + 1]])
+    owners = winners[row, first]
     for code in np.unique(owners):
         chart.boxes(boxes[:, owners == code], class_colour(code), 0.16)
 

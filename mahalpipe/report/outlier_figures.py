@@ -1,6 +1,6 @@
 """The figures about distances and outliers."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,18 +17,17 @@ from mahalpipe.report.charts import (
     padded,
     shortened,
 )
-from mahalpipe.report.text import percent
+from mahalpipe.report.text import Facts, percent
 from mahalpipe.scoring import tally as tallies
 from mahalpipe.scoring.plane import Plane
 from mahalpipe.scoring.tally import Tally
-from mahalpipe.sources.files.partitions import natural_order
+from mahalpipe.sources.files.partitions import partition_order
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.stats.counts import bin_edges
 from mahalpipe.stats.factor import correlation
 from mahalpipe.stats.selection import leading
 from mahalpipe.stats.tails import chi2_tail
 
-Summary = dict[str, Any]
 MAX_CORRELATED = 40
 _MAX_ELLIPSES = 12
 _MAX_BARS = 400
@@ -48,7 +47,7 @@ def _survival(tally: Tally) -> tuple[Floats, Floats]:
     return edges, 1 - np.cumsum(counts) / max(counts.sum(), 1)
 
 
-def cutoff_distance(summary: Summary, tally: Tally) -> float | None:
+def cutoff_distance(summary: Facts, tally: Tally) -> float | None:
     """The distance that the rule flags at the model's full rank, or where flagged rows begin."""
     rule = summary["rule"]
     if "distance" in rule:
@@ -64,7 +63,8 @@ def view_span(values: Floats, also: Floats) -> Span:
     """All of `values`, unless a few lie so far out that the rest would shrink to a dot."""
     low, high = np.quantile(values, [0.02, 0.98])
     reach = 2.5 * (high - low) or np.inf
-    low, high = max(values.min(), low - reach), min(values.max(), high + reach)
+    low = max(values.min(), low - reach)
+    high = min(values.max(), high + reach)
     return padded(also.min(initial=low), also.max(initial=high))
 
 
@@ -72,7 +72,8 @@ def scatter(model: FittedModel, plane: Plane, tally: Tally, cutoff: float | None
     sample = tally.sample
     if not sample.shape[1]:
         return None
-    points, flagged = sample[[tallies.X, tallies.Y]], sample[tallies.IS_OUTLIER] > 0
+    points = sample[[tallies.X, tallies.Y]]
+    flagged = sample[tallies.IS_OUTLIER] > 0
     leaders = np.array([leader["point"] for leader in tally.leaders]).reshape(-1, 2).T
     outliers = np.hstack([points[:, flagged], leaders[:, ~np.isnan(leaders).any(axis=0)]])
     one_feature = len(model.features) == 1
@@ -98,12 +99,14 @@ def scatter(model: FittedModel, plane: Plane, tally: Tally, cutoff: float | None
 def _ellipses(model: FittedModel, plane: Plane, cutoff: float) -> list[Floats]:
     """The shadow that each cutoff surface casts on the plane."""
     angles = np.linspace(0, 2 * np.pi, 97)
-    circle, gaussians = cutoff * np.array([np.cos(angles), np.sin(angles)]), model.gaussians
+    circle = cutoff * np.array([np.cos(angles), np.sin(angles)])
+    gaussians = model.gaussians
     if len(plane.axes) > 1:
         return [circle]
     if len(gaussians.mean) > _MAX_ELLIPSES:
         return []
-    axes, rings = plane.axes[0], []
+    axes = plane.axes[0]
+    rings = []
     for code, mean in enumerate(gaussians.mean):
         covariance = gaussians.covariance[0 if gaussians.shared else code]
         variance, directions = np.linalg.eigh(axes @ covariance @ axes.T)
@@ -130,7 +133,8 @@ def histogram(tally: Tally, rank: int, cutoff: float | None) -> Chart | None:
     tail = np.interp(edges[:-1], np.column_stack([lowers, uppers]).ravel(), steps)
     heights = 100 * -np.diff(tail, append=0.0)
 
-    width, curve = edges[1] - edges[0], np.linspace(low, high, 201)
+    width = edges[1] - edges[0]
+    curve = np.linspace(low, high, 201)
     expected = 100 * -np.diff(chi2_tail(curve**2, rank)) * width / (curve[1] - curve[0])
     chart = Chart(
         "distance", "% of rows", (low, high), (0, 1.08 * max(heights.max(), expected.max()))
@@ -164,7 +168,7 @@ def quantiles(tally: Tally, rank: int) -> Chart | None:
     return chart
 
 
-def rates_over_time(partitions: list[Summary], limit: float | None) -> Chart | None:
+def rates_over_time(partitions: Sequence[Facts], limit: float | None) -> Chart | None:
     """Along the partition keys that look like time, or else along the outermost."""
     if len(partitions) < 2:
         return None
@@ -176,9 +180,10 @@ def rates_over_time(partitions: list[Summary], limit: float | None) -> Chart | N
     used = timely or [0]
     totals: dict[str, Floats] = {}
     for each, path in zip(partitions, parts, strict=True):
-        name = "/".join(path[at].partition("=")[2] for at in used if at < len(path))
+        name = "/".join(path[at] for at in used if at < len(path))
         totals[name] = totals.get(name, 0) + np.array([each["outliers"], each["scored"]], float)
-    names = sorted(totals, key=natural_order)[-_MAX_BARS:]
+    names = sorted(totals, key=partition_order)[-_MAX_BARS:]
+    shown = ["/".join(part.partition("=")[2] for part in name.split("/")) for name in names]
     rates = np.array([100 * totals[name][0] / max(totals[name][1], 1) for name in names])
 
     line = np.inf if limit is None else 100 * limit
@@ -187,7 +192,7 @@ def rates_over_time(partitions: list[Summary], limit: float | None) -> Chart | N
     chart = Chart(label, "% outliers", (-0.6, len(names) - 0.4), (0, top), 980, 240)
     places = np.arange(len(names))
     ticks = places[(len(names) // 16) :: -(-len(names) // 8)]
-    chart.x_ticks = [(float(chart.x(at)), shortened(names[at], 16)) for at in ticks]
+    chart.x_ticks = [(float(chart.x(at)), shortened(shown[at], 16)) for at in ticks]
     bars = np.array([places - 0.4, 0 * rates, places + 0.4, rates])
     chart.boxes(bars[:, rates <= line], BLUE, 0.75)
     chart.boxes(bars[:, rates > line], RED)

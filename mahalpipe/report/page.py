@@ -21,7 +21,7 @@ _SETTINGS_CHARACTERS = 100_000
 def render(
     job: Job,
     model: FittedModel,
-    summary: dict[str, Any],
+    summary: text.Facts,
     tally: Tally,
     partitions: list[dict[str, Any]],
 ) -> bytes:
@@ -60,11 +60,12 @@ def render(
 def _figures(
     job: Job,
     model: FittedModel,
-    summary: dict[str, Any],
+    summary: text.Facts,
     tally: Tally,
     partitions: list[dict[str, Any]],
 ) -> dict[str, Any]:
-    plane, cutoff = Plane.of(model), outlier_figures.cutoff_distance(summary, tally)
+    plane = Plane.of(model)
+    cutoff = outlier_figures.cutoff_distance(summary, tally)
     figures: dict[str, Any] = {
         "scatter": outlier_figures.scatter(model, plane, tally, cutoff),
         "histogram": outlier_figures.histogram(tally, model.rank, cutoff),
@@ -75,9 +76,9 @@ def _figures(
         "correlations": outlier_figures.correlations(model),
         "classes": None,
     }
-    if model.label:
+    if model.strata.label:
         evaluation = summary["evaluation"] or {"classes": {}}
-        predicted = tally.scored.dense(len(model.keys))
+        predicted = tally.scored.dense(len(model.strata))
         largest = leading(model.gaussians.count, class_figures.MAX_CLASSES)
         figures["classes"] = {
             "true": class_figures.class_scatter(model, plane, tally, predicted=False),
@@ -86,11 +87,11 @@ def _figures(
             "confusion": summary["evaluation"] and class_figures.confusion(evaluation),
             "rows": [
                 {
-                    "name": model.key_name(code),
+                    "name": model.strata.name(code),
                     "colour": charts.class_colour(code),
                     "trained": model.gaussians.count[code],
                     "predicted": predicted[code],
-                    **evaluation["classes"].get(model.key_name(code), {}),
+                    **evaluation["classes"].get(model.strata.name(code), {}),
                 }
                 for code in largest
             ],

@@ -2,51 +2,86 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from mahalpipe.errors import listed
-from mahalpipe.fitting.evaluation import evaluation
 from mahalpipe.job import Settings
 from mahalpipe.model.distances import Note
+from mahalpipe.model.evaluation import evaluation
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output.manifest import Entry
 from mahalpipe.scoring.scorer import Scorer
-from mahalpipe.scoring.staging import Finished
+from mahalpipe.scoring.staging import Finished, ScoringPlan
 from mahalpipe.scoring.tally import Tally, farthest
-from mahalpipe.sources.files.partitions import natural_order
+from mahalpipe.sources.files.partitions import partition_order
 from mahalpipe.stats.arrays import ratio
 from mahalpipe.stats.tails import chi2_tail
+from mahalpipe.version import FORMAT_VERSION
 
-Summary = dict[str, Any]
+Facts = dict[str, Any]
 _WORST_GROUPS = 20
+_TRAINING_FACTS = (
+    *("rows_read", "rows_total", "files", "partitions", "first_partition", "last_partition"),
+    *("where", "window", "missing"),
+)
 
 
-def describe_model(model: FittedModel) -> Summary:
-    hidden = ("evaluation", "svm", "rows")
-    summary: Summary = {
+class RunSummary(TypedDict, total=False):
+    """What a run returns, and writes as summary.json. `docs/outputs.md` describes each part."""
+
+    format_version: int
+    name: str
+    model_id: str
+    estimator: str
+    features: list[str]
+    rank: int
+    training: Facts
+    groups: Facts
+    classes: dict[str, float]
+    method: str | None
+    evaluation: Facts | None
+    svm: Facts
+    pca: Facts
+    rows: dict[str, int]
+    outliers: int | None
+    outlier_rate: float | None
+    expected_outlier_rate: float | None
+    rule: dict[str, float]
+    p_values: str
+    notes: dict[str, int]
+    leading_outliers: list[Facts]
+    worst_groups: list[Facts]
+    partitions: list[Facts]
+    alerts: list[Facts]
+    warnings: list[str]
+    files: dict[str, int]
+    output: str
+    finished: str
+    seconds: float
+
+
+def describe_model(model: FittedModel) -> RunSummary:
+    provenance = model.provenance
+    strata = model.strata
+    summary: RunSummary = {
         "model_id": model.model_id,
-        "estimator": "stated"
-        if model.settings["model.mean"]
-        else model.settings["model.estimator"],
+        "estimator": "stated" if model.spec.stated else model.spec.estimator,
         "features": model.feature_names,
         "rank": model.rank,
-        "training": {key: value for key, value in model.training.items() if key not in hidden},
+        "training": {name: getattr(provenance, name) for name in _TRAINING_FACTS},
+        "warnings": list(provenance.warnings),
     }
-    if model.group_by:
-        summary["groups"] = {
-            "by": model.group_by,
-            "total": len(model.keys),
-            "small": model.small.sum(),
-        }
-    if model.label:
-        names = map(model.key_name, range(len(model.keys)))
-        summary["classes"] = dict(zip(names, model.gaussians.count, strict=True))
-        summary["method"] = model.settings["classify.method"]
-        summary["evaluation"] = model.training.get("evaluation")
-    if "svm" in model.training:
-        summary["svm"] = model.training["svm"]
+    if strata.group_by:
+        small = 0 if strata.small is None else int(strata.small.sum())
+        summary["groups"] = {"by": strata.group_by, "total": len(strata), "small": small}
+    if strata.label:
+        summary["classes"] = dict(zip(strata.names, model.gaussians.count, strict=True))
+        summary["method"] = model.spec.method
+        summary["evaluation"] = provenance.evaluation
+    if provenance.svm:
+        summary["svm"] = provenance.svm
     if model.pca is not None:
         summary["pca"] = {
             "components": len(model.pca.variance),
@@ -56,9 +91,21 @@ def describe_model(model: FittedModel) -> Summary:
     return summary
 
 
-def by_partition(entries: Sequence[Entry]) -> dict[str, Summary]:
+def describe_fit(name: str, model: FittedModel) -> RunSummary:
+    """The summary of a run that has scored nothing."""
+    summary: RunSummary = {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        "rows": {"fitted": model.provenance.rows, "scored": 0, "skipped": 0},
+        "outliers": None,
+        "alerts": [],
+    }
+    return summary | describe_model(model)
+
+
+def by_partition(entries: Sequence[Entry]) -> dict[str, Facts]:
     """In natural order. An input without partition folders is the one partition ""."""
-    totals: dict[str, Summary] = {}
+    totals: dict[str, Facts] = {}
     for entry in entries:
         total = totals.setdefault(entry.partition, {"rows": 0, "scored": 0, "outliers": 0})
         for key in total:
@@ -69,57 +116,67 @@ def by_partition(entries: Sequence[Entry]) -> dict[str, Summary]:
             **total,
             "outlier_rate": _rate(total["outliers"], total["scored"]),
         }
-        for name, total in sorted(totals.items(), key=lambda item: natural_order(item[0]))
+        for name, total in sorted(totals.items(), key=lambda item: partition_order(item[0]))
     }
 
 
-def describe_scores(
-    job: Settings,
-    scorer: Scorer,
-    entries: Sequence[Entry],
-    tally: Tally,
-    evaluated: tuple[str, bool],
-) -> tuple[Summary, list[str]]:
-    """Totals cover all of `entries`; the rest, the rows in `tally`. `evaluated` is what the
-    input's labels amount to (`input` or `training`), and whether that flatters the model."""
-    model, [(kind, limit)] = scorer.model, job.outliers.rules.items()
-    rows, scored, outliers = (
-        sum(getattr(e, key) for e in entries) for key in ("rows", "scored", "outliers")
-    )
-    expected = limit if kind == "alpha" else None
-    if kind == "distance" and scorer.law.reference is None:
-        expected = float(chi2_tail(np.array([limit**2]), model.rank)[0])
+def with_scores(
+    summary: RunSummary, job: Settings, scoring: ScoringPlan, entries: Sequence[Entry], tally: Tally
+) -> RunSummary:
+    """Totals cover all of `entries`; the rest, the rows in `tally`."""
+    model = scoring.scorer.model
+    law = scoring.scorer.law
+    decision = model.decision
+    rows = sum(entry.rows for entry in entries)
+    scored = sum(entry.scored for entry in entries)
+    outliers = sum(entry.outliers for entry in entries)
+    expected = decision.limit if decision.rule == "alpha" else None
+    if decision.rule == "distance" and law.reference is None:
+        expected = float(chi2_tail(np.array([decision.limit**2]), model.rank)[0])
     notes = zip(tally.notes.values, tally.notes.counts, strict=True)
-    summary: Summary = {
-        "rows": {"scored": scored, "skipped": rows - scored},
+    summary = summary | {
+        "rows": {"fitted": model.provenance.rows, "scored": scored, "skipped": rows - scored},
         "outliers": outliers,
         "outlier_rate": _rate(outliers, scored),
         "expected_outlier_rate": expected,
-        "rule": {kind: limit},
-        "p_values": scorer.law.name,
+        "rule": {decision.rule: decision.limit},
+        "p_values": law.name,
         "notes": {Note(note).name: count for note, count in notes if note},
         "leading_outliers": list(map(_public, tally.leaders)),
     }
-    if model.group_by:
+    if model.strata.group_by:
         summary["worst_groups"] = _worst_groups(model, tally)
-    if len(tally.confusion.values) and not (
-        job.classify and job.classify.holdout and not job.model.path
-    ):
-        summary["evaluation"] = evaluation(model, tally.confusion, *evaluated)
-    return summary, list(_warnings(job, scorer, tally, summary))
+    if len(tally.confusion.values) and (job.model.path or not model.spec.holdout):
+        summary["evaluation"] = evaluation(
+            model.strata, tally.confusion, *_evaluated_on(job, scoring)
+        )
+    return summary | {
+        "warnings": [*summary["warnings"], *_warnings(job, scoring.scorer, tally, summary)]
+    }
 
 
-def describe_new_work(
-    job: Settings, fresh: Sequence[Finished], entries: Sequence[Entry]
-) -> Summary:
+def _evaluated_on(job: Settings, scoring: ScoringPlan) -> tuple[str, bool]:
+    """What the input's labels amount to (`input` or `training`), and whether they flatter."""
+    if job.train is None and not job.model.path:
+        return "training", True
+    provenance = scoring.scorer.model.provenance
+    pieces = (piece for unit in scoring.dataset.units for piece in unit.pieces)
+    overlaps = not {piece.identity for piece in pieces}.isdisjoint(provenance.identities)
+    disjoint = job.input.where and job.input.where != provenance.where
+    return "input", overlaps and not disjoint
+
+
+def with_new_work(
+    summary: RunSummary, job: Settings, fresh: Sequence[Finished], entries: Sequence[Entry]
+) -> RunSummary:
     """The partitions scored in this run, and the alerts on them."""
-    leaders: dict[str, list[Summary]] = {}
+    leaders: dict[str, list[Facts]] = {}
     for unit in fresh:
         leaders.setdefault(unit.entry.partition, []).extend(unit.leaders)
     # Without partition folders, new files stand alone: old ones must not dilute their rate.
     scope = [e for e in entries if e.partition in leaders and e.partition]
     totals = by_partition(scope + [unit.entry for unit in fresh if not unit.entry.partition])
-    partitions: list[Summary] = [
+    partitions: list[Facts] = [
         total | {"leading_outliers": list(map(_public, farthest(leaders[name], 3)))}
         for name, total in totals.items()
     ]
@@ -129,24 +186,26 @@ def describe_new_work(
         for each in partitions
         if (each["outlier_rate"] or 0) > limit
     ]
-    return {"partitions": partitions, "alerts": alerts}
+    return summary | {"partitions": partitions, "alerts": alerts}
 
 
 def _rate(outliers: int, scored: int) -> float | None:
     return outliers / scored if scored else None
 
 
-def _public(leader: Summary) -> Summary:
+def _public(leader: Facts) -> Facts:
     return {key: value for key, value in leader.items() if key != "point"}
 
 
-def _worst_groups(model: FittedModel, tally: Tally) -> list[Summary]:
-    scored, outliers = (counts.dense(len(model.keys)) for counts in (tally.scored, tally.outliers))
+def _worst_groups(model: FittedModel, tally: Tally) -> list[Facts]:
+    scored, outliers = (
+        counts.dense(len(model.strata)) for counts in (tally.scored, tally.outliers)
+    )
     # By the rate's lower bound, so that one outlier in a tiny group does not lead.
     order = np.argsort(-ratio(outliers - np.sqrt(outliers), scored), kind="stable")
     return [
         {
-            "group": model.key_name(code),
+            "group": model.strata.name(code),
             "scored": scored[code],
             "outliers": outliers[code],
             "outlier_rate": outliers[code] / scored[code],
@@ -155,35 +214,39 @@ def _worst_groups(model: FittedModel, tally: Tally) -> list[Summary]:
     ]
 
 
-def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> Iterator[str]:
-    model, law, notes = scorer.model, scorer.law, summary["notes"]
-    if not any(summary["rows"].values()):
+def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: RunSummary) -> Iterator[str]:
+    model = scorer.model
+    law = scorer.law
+    notes = summary["notes"]
+    if not (summary["rows"]["scored"] or summary["rows"]["skipped"]):
         yield "The input has no rows" + " that meet `input.where`" * bool(job.input.where) + "."
     if missing := notes.get("missing"):
         advice = (
             ""
-            if scorer.missing == "partial"
+            if model.decision.missing == "partial"
             else " `outliers.missing: partial` scores what they have."
         )
         yield f"Rows not scored because they lack a feature: {missing:,}.{advice}"
     if unknown := notes.get("unknown_group"):
         yield f"Rows not scored because the model has not seen their group: {unknown:,}."
-    if model.group_by and len(tally.notes.values):
-        silent = np.flatnonzero(tally.scored.dense(len(model.keys)) == 0)
+    if model.strata.group_by and len(tally.notes.values):
+        silent = np.flatnonzero(tally.scored.dense(len(model.strata)) == 0)
         if len(silent):
-            yield f"Groups with no scored rows: {listed(map(model.key_name, silent.tolist()))}."
+            yield f"Groups with no scored rows: {listed(map(model.strata.name, silent.tolist()))}."
     if unknown := (summary.get("evaluation") or {}).get("unknown_labels"):
         yield f"Rows counted as errors because the model has not seen their label: {unknown:,}."
 
     # Judged without any history, which earlier models scored.
-    scored, outliers = int(tally.scored.counts.sum()), int(tally.outliers.counts.sum())
+    scored = int(tally.scored.counts.sum())
+    outliers = int(tally.outliers.counts.sum())
     expected = summary["expected_outlier_rate"]
     if scored and expected and law.reference is None:
         outliers -= notes.get("breaks_constraint", 0)  # flagged under any law
-        observed, noise = outliers / scored, math.sqrt(expected / scored)
+        observed = outliers / scored
+        noise = math.sqrt(expected / scored)
         surprising = abs(observed - expected) > 4 * noise and outliers != 1
         # Where classes overlap, a row far from its own class is near another, so few are flagged.
-        least = 0 if model.label else expected / 2
+        least = 0 if model.strata.label else expected / 2
         if surprising and not least <= observed < expected * 2:
             yield (
                 f"{observed:.2%} of the rows are outliers, where Gaussian data would give "
@@ -195,12 +258,12 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: Summary) -> 
             f"With {len(law.reference):,} training distances, no empirical p-value can fall below "
             f"alpha ({expected:g}). Raise alpha, or train on more rows."
         )
-    if law.reference is not None and job.outliers.fdr:
-        needed = scored / (job.outliers.fdr * (len(law.reference) + 1))
+    if law.reference is not None and model.decision.rule == "fdr":
+        needed = scored / (model.decision.limit * (len(law.reference) + 1))
         if needed > max(outliers, 1):
             yield (
                 f"Empirical p-values have a floor, so `fdr` flags no row here unless {needed:,.0f} "
                 "or more lie beyond every training row. Use `alpha` or `top`."
             )
-    if job.outliers.p_values == "exact" and model.settings["model.estimator"] != "sample":
+    if model.decision.p_values == "exact" and model.spec.estimator != "sample":
         yield "The `exact` law assumes a sample covariance. For this estimator it is approximate."

@@ -1,11 +1,11 @@
 """A run's result in a few lines of plain text, for a terminal or a log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mahalpipe.errors import listed
 
-Summary = dict[str, Any]
+Facts = Mapping[str, Any]  # a summary, or a part of one
 
 
 def number(value: float | str | None) -> str:
@@ -25,14 +25,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def rule_text(summary: Summary) -> str:
+def rule_text(summary: Facts) -> str:
     [(kind, limit)] = summary["rule"].items()
     return f"{kind} {limit:,}" + (
         f", {summary['p_values']} p-values" if kind in ("alpha", "fdr") else ""
     )
 
 
-def evaluation_text(evaluation: Summary) -> str:
+def evaluation_text(evaluation: Facts) -> str:
     rows = {"holdout": "held-out", "input": "labelled input", "training": "training"}[
         evaluation["on"]
     ]
@@ -43,20 +43,20 @@ def evaluation_text(evaluation: Summary) -> str:
     )
 
 
-def alert_text(alert: Summary) -> str:
+def alert_text(alert: Facts) -> str:
     return (
         f"{percent(alert['outlier_rate'])} of the rows in {alert['partition'] or 'the input'} are "
         f"outliers, above the limit of {percent(alert['limit'])}."
     )
 
 
-def telling_reasons(reasons: list[Summary]) -> list[Summary]:
+def telling_reasons(reasons: Sequence[Facts]) -> Sequence[Facts]:
     """Those with at least a tenth of the first one's share."""
     shares = [float(reason["share"] or 0) for reason in reasons]
     return [each for each, share in zip(reasons, shares, strict=True) if share >= shares[0] / 10]
 
 
-def model_facts(summary: Summary, rows: int) -> Iterator[tuple[str, str]]:
+def model_facts(summary: Facts, rows: int) -> Iterator[tuple[str, str]]:
     features = summary["features"]
     yield "Features", f"{listed(features, 6)} (rank {summary['rank']})"
     origin = (
@@ -76,8 +76,9 @@ def model_facts(summary: Summary, rows: int) -> Iterator[tuple[str, str]]:
         yield "Accuracy", evaluation_text(evaluation)
 
 
-def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
-    rows, files = summary["rows"], summary["files"]
+def summary_facts(summary: Facts) -> Iterator[tuple[str, str]]:
+    rows = summary["rows"]
+    files = summary["files"]
     yield from model_facts(summary, rows["fitted"])
     if summary["outliers"] is not None:
         yield (

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
-from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
 from mahalpipe.model.distances import Note, class_distances, euclidean_distance, score_rows
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.spec import FitSpec
 from mahalpipe.scoring.scorer import Scorer, Verdict
 from mahalpipe.sources.arrow import filtered, text_array, to_arrow
 from mahalpipe.sources.batches import Batch
@@ -23,26 +23,25 @@ from mahalpipe.stats.reasons import leading_reasons
 SCORE_COLUMNS = ("mahalanobis", "p_value", "is_outlier", "score_note")
 
 
-def carried_names(catalog: Catalog, job: Settings) -> list[str]:
+def carried_names(catalog: Catalog, output: Output, spec: FitSpec) -> list[str]:
     """In the order asked for. Partition keys are not among them: they stay in folder names."""
-    output = job.output
     names = catalog.names if output.keep == "all" else list(dict.fromkeys(output.keep))
     for name in names:
         catalog.require(name, "output.keep", everywhere=False)
 
     added = {*SCORE_COLUMNS, *output.extra} - {"components"}
-    if job.classify:
+    if spec.classify:
         added.add("predicted_class")
-        if job.classify.method != "minimum_distance":
-            added.add(_confidence_name(job.classify.method))
-    for name in (*names, *catalog.partition_keys):
+        if spec.method != "minimum_distance":
+            added.add(_confidence_name(spec.method))
+    for name in (*names, *catalog.partition_columns):
         bare = name.removeprefix(output.prefix) if name.startswith(output.prefix) else ""
         if bare in added or ("components" in output.extra and re.fullmatch(r"pc[1-9]\d*", bare)):
             raise JobError(
                 f"The input already has a column `{name}`, which would be overwritten. Set "
                 "`output.prefix` (such as `new_`), or leave the column out of `output.keep`."
             )
-    return [name for name in names if name not in catalog.partition_keys]
+    return [name for name in names if name not in catalog.partition_columns]
 
 
 def carried_schema(catalog: Catalog, names: list[str]) -> pa.Schema:
@@ -86,7 +85,9 @@ def added_schema(scorer: Scorer, output: Output) -> pa.Schema:
 
 
 def added_columns(scorer: Scorer, verdict: Verdict, output: Output) -> dict[str, pa.Array]:
-    model, scores, scored = scorer.model, verdict.scores, verdict.scored
+    model = scorer.model
+    scores = verdict.scores
+    scored = verdict.scored
     columns = {
         "mahalanobis": to_arrow(verdict.distance, scored),
         "p_value": to_arrow(verdict.p_values, scored),
@@ -96,10 +97,10 @@ def added_columns(scorer: Scorer, verdict: Verdict, output: Output) -> dict[str,
     if scores.notes.any():
         columns["score_note"] = _note_names().take(to_arrow(scores.notes, scores.notes > 0))
     if model.classifier is not None:
-        accepted = scores.scored & ~verdict.is_outlier if scorer.reject else scored
+        accepted = scores.scored & ~verdict.is_outlier if model.decision.reject else scored
         columns["predicted_class"] = class_values(model).take(to_arrow(scores.codes, accepted))
         if scores.confidence is not None:
-            name = _confidence_name(model.settings["classify.method"])
+            name = _confidence_name(model.spec.method)
             columns[name] = to_arrow(scores.confidence, accepted)
     with np.errstate(all="ignore"):
         for extra in output.extra:
@@ -107,12 +108,14 @@ def added_columns(scorer: Scorer, verdict: Verdict, output: Output) -> dict[str,
     return {output.prefix + name: array for name, array in columns.items()}
 
 
-def _confidence_name(method: str) -> str:
+def _confidence_name(method: str | None) -> str:
     return "margin" if method == "svm" else "class_probability"
 
 
 def class_values(model: FittedModel) -> pa.Array:
-    return text_array([key[0] for key in model.keys]).cast(pa.type_for_alias(model.label_type))
+    return text_array([stratum[0] for stratum in model.strata.values]).cast(
+        pa.type_for_alias(model.strata.label_type)
+    )
 
 
 @cache
@@ -121,7 +124,10 @@ def _note_names() -> pa.Array:
 
 
 def _extra(name: str, scorer: Scorer, verdict: Verdict) -> dict[str, pa.Array]:
-    model, scores, scored, values = scorer.model, verdict.scores, verdict.scored, verdict.columns
+    model = scorer.model
+    scores = verdict.scores
+    scored = verdict.scored
+    values = verdict.columns
     match name:
         case "mahalanobis_sq":
             return {name: to_arrow(scores.squared, scored)}
@@ -135,7 +141,7 @@ def _extra(name: str, scorer: Scorer, verdict: Verdict) -> dict[str, pa.Array]:
             components = enumerate(model.pca.project(values), 1)
             return {f"pc{n}": to_arrow(each, np.isfinite(each)) for n, each in components}
         case "class_distances":
-            table = class_distances(model, values, scorer.missing == "partial")
+            table = class_distances(model, values, model.decision.missing == "partial")
             return {name: _by_class(model, table, scored)}
         case "class_probabilities":
             assert scores.posteriors is not None
@@ -144,7 +150,7 @@ def _extra(name: str, scorer: Scorer, verdict: Verdict) -> dict[str, pa.Array]:
 
 
 def _by_class(model: FittedModel, table: Floats, scored: Mask | None) -> pa.Array:
-    names = [model.key_name(code) for code in range(len(table))]
+    names = model.strata.names
     mask = None if scored is None else to_arrow(~scored)
     return pa.StructArray.from_arrays([to_arrow(row, scored) for row in table], names, mask=mask)
 

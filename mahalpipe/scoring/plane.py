@@ -11,6 +11,8 @@ from mahalpipe.stats.pca import Pca
 
 @dataclass(frozen=True, eq=False)
 class Plane:
+    """A projection of rows on two axes."""
+
     origin: Floats  # (n_groups or 1, n_features)
     axes: Floats  # (n_groups or 1, 2, n_features); with one feature the second is unused
     labels: tuple[str, str]
@@ -18,19 +20,23 @@ class Plane:
 
     @classmethod
     def of(cls, model: FittedModel) -> "Plane":
-        names, overall, pca = model.feature_names, model.overall, model.pca
+        names = model.feature_names
+        overall = model.overall
+        pca = model.pca
         if len(names) <= 2 and (pca is None or len(pca.loadings) < 2):
-            origin, axes = np.zeros(len(names)), np.eye(2, len(names))
+            origin = np.zeros(len(names))
+            axes = np.eye(2, len(names))
             labels = (names[0], names[1] if len(names) == 2 else "distance")
             whole = pca is None and len(names) == 2
         else:
             whole = pca is not None and len(pca.loadings) == 2
             if pca is None or len(pca.loadings) < 2:
                 pca = Pca.from_covariance(overall.mean[0], overall.covariance[0], 2, True)
-            origin, axes = pca.mean, pca.loadings[:2]
+            origin = pca.mean
+            axes = pca.loadings[:2]
             first, second = pca.variance_ratio[:2]
             labels = (f"component 1 ({first:.0%} of variance)", f"component 2 ({second:.0%})")
-        if not model.group_by or len(model.keys) == 1:
+        if not model.strata.group_by or len(model.strata) == 1:
             return cls(origin[None], axes[None], labels, whole)
 
         # Each group is drawn about its own mean and in its own spread, so one cutoff serves all.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from mahalpipe.cache import Cache
-from mahalpipe.encoding import digest, field_values
-from mahalpipe.engine import Engine, check_cancelled, passes
+from mahalpipe.cancellation import check_cancelled
+from mahalpipe.encoding import digest
+from mahalpipe.engine import Demand, Engine, budget, passes
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
@@ -23,11 +24,13 @@ from mahalpipe.scoring.writer import write_scores
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
-from mahalpipe.storage import Store
+from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
 
 
 class Work(NamedTuple):
+    """A unit to score, with the entry that its scores will have."""
+
     unit: FileUnit
     entry: Entry
     published: Entry | None  # the same scores, if the output holds them already
@@ -38,6 +41,8 @@ class Work(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """A scored unit."""
+
     entry: Entry  # without a path while its file is only staged
     files_read: list[str]
     leaders: list[dict[str, Any]]
@@ -45,6 +50,8 @@ class Finished(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
+    """What the scoring pass gives."""
+
     units: list[Finished]
     tally: Tally
 
@@ -54,7 +61,9 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False)
 class ScoringPlan:
-    job: Settings
+    """A scoring pass that is ready to run."""
+
+    output: Output
     dataset: Dataset[FileUnit]
     scorer: Scorer
     carried: pa.Schema
@@ -63,43 +72,55 @@ class ScoringPlan:
     wanted: list[Entry]  # one per unit
 
     @classmethod
-    def make(
-        cls, job: Settings, model: FittedModel, dataset: Dataset[FileUnit], trained: dict[str, str]
-    ) -> "ScoringPlan":
-        names = columns.carried_names(dataset.catalog, job)
+    def make(cls, job: Settings, model: FittedModel, dataset: Dataset[FileUnit]) -> "ScoringPlan":
+        names = columns.carried_names(dataset.catalog, job.output, model.spec)
         carried = columns.carried_schema(dataset.catalog, names)
-        scorer = Scorer.make(job, model, dataset, names, trained)
+        scorer = Scorer.make(job, model, dataset, names)
         fields = [*carried, *columns.added_schema(scorer, job.output)]
         schema = pa.schema(fields, {"model_id": model.model_id})
-
-        judging = (scorer.rule, job.outliers.p_values, scorer.missing, scorer.reject, scorer.label)
         layout = (job.output.rows, [(field.name, str(field.type)) for field in fields])
-        settings_key = digest(
-            judging, layout, scorer.reader.fingerprint, job.input.model_dump(include={"csv"})
-        )
+        reading = (scorer.label, scorer.reader.fingerprint, job.input.csv)
+        settings_key = digest(model.decision, layout, reading)
         slack = scorer.model.gaussians.slack if model.gaussians.constraints else None
         # A cutoff that spans the whole input ties each unit's scores to every other unit.
-        spanning = [unit.key for unit in dataset.units if scorer.rule.kind in ("top", "fdr")]
+        spanning = [unit.key for unit in dataset.units if model.decision.spans_input]
         run_key = digest(NUMERICS, settings_key, model.model_id, slack, spanning)
+        trained = scorer.membership.identities if scorer.membership else frozenset()
+        versions = scope_versions(dataset.units)
+        origin = digest(job.input.path)
 
-        versions, origin, wanted = scope_versions(dataset.units), digest(job.input.path), []
-        for unit in dataset.units:
-            fitted = [trained.get(piece.identity) for piece in unit.pieces if scorer.membership]
-            key = digest(run_key, unit.key, unit.partition, fitted if any(fitted) else None)
-            scopes = {scope: versions[scope] for scope in unit.scopes}
-            files = [
-                p.source.file.member for p in unit.pieces if unit.partition and not p.first_row
-            ]
-            places = scope_places([unit])
-            entry = Entry(key, settings_key, model.model_id, unit.partition, scopes)
-            wanted.append(replace(entry, files=files, origin=origin, places=places))
-        return cls(job, dataset, scorer, carried, schema, settings_key, wanted)
+        def entry_for(unit: FileUnit) -> Entry:
+            fitted = [piece.identity in trained for piece in unit.pieces]
+            whole_files = (p.source.file for p in unit.pieces if unit.partition and not p.first_row)
+            return Entry(
+                key=digest(run_key, unit.key, unit.partition, fitted),
+                settings=settings_key,
+                model_id=model.model_id,
+                partition=unit.partition,
+                scopes={scope: versions[scope] for scope in unit.scopes},
+                files=[file.member for file in whole_files],
+                origin=origin,
+                places=scope_places([unit]),
+            )
+
+        wanted = list(map(entry_for, dataset.units))
+        return cls(job.output, dataset, scorer, carried, schema, settings_key, wanted)
 
     @property
     def added_columns(self) -> int:
         return sum(max(kind.num_fields, 1) for kind in self.schema.types[len(self.carried) :])
 
-    def run(self, engine: Engine, folder: OutputFolder, due: Reconciled, force: bool) -> Outcome:
+    @property
+    def demand(self) -> Demand:
+        unit_bytes = budget.unit_bytes(self.dataset, self.scorer.reader, self.added_columns)
+        return Demand(unit_bytes, self.scorer.shared_bytes)
+
+    def tally_key(self, entry: Entry) -> str:
+        return _tally_key(entry, self.output)
+
+    def run(
+        self, engine: Engine, folder: OutputFolder, due: Reconciled, force: bool, demand: Demand
+    ) -> Outcome:
         keys = {entry.key for entry in due.due}
         work = [
             Work(unit, entry, due.published.get(entry.key))
@@ -111,15 +132,12 @@ class ScoringPlan:
         scorer = self.scorer.with_cutoff(engine, self.dataset)
         scorer = replace(scorer, reader=passes.tuned(scorer.reader, engine, len(work)))
         n_rows = sum(each.unit.n_rows for each in work)
-        tallier = Tallier.make(scorer, self.carried, n_rows, self.job.output.rescore == "new")
+        tallier = Tallier.make(scorer, self.carried, n_rows, self.output.rescore == "new")
         tallies = folder.cache("tallies", trusted=not force)
         task = _ScoreUnit(
-            tallier, self.job.output, self.carried, self.schema, folder.store, folder.path, tallies
+            tallier, self.output, self.carried, self.schema, folder.store, folder.path, tallies
         )
-        unit_bytes = passes.unit_bytes(self.dataset, scorer.reader, self.added_columns)
-        return engine.map_reduce(
-            "Scoring", work, task, passes.merge, unit_bytes, scorer.shared_bytes
-        )
+        return engine.map_reduce("Scoring", work, task, Outcome.merge, demand)
 
     def stage_empty_file(self, folder: OutputFolder) -> Entry:
         """So that readers of a result with no rows still find its columns."""
@@ -133,8 +151,23 @@ class ScoringPlan:
         return replace(entry, size=stat.size if stat else 0)
 
 
+@dataclass(frozen=True, eq=False)
+class _Record:
+    """What is cached of a scored unit. Written after its file, it marks the unit as finished."""
+
+    tally: Tally
+    stat: Stat | None  # of the staged file; None if there were no rows to write
+
+
+def _tally_key(entry: Entry, output: Output) -> str:
+    """Only under `rescore: new` does a tally hold a checksum of its rows."""
+    return digest(entry.key, output.rescore == "new")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class _ScoreUnit:
+    """Scores a unit into a staged file, unless that is done already."""
+
     tallier: Tallier
     output: Output
     carried: pa.Schema
@@ -144,32 +177,27 @@ class _ScoreUnit:
     tallies: Cache
 
     def __call__(self, work: Work) -> Outcome:
-        """A unit's record is written after its file, so it also marks the unit as finished."""
-        entry, path = work.entry, f"{self.folder}/{staged_name(work.entry.key)}"
-        record, files_read = self.tallies.get(entry.key), []
+        path = f"{self.folder}/{staged_name(work.entry.key)}"
+        key = _tally_key(work.entry, self.output)
+        record = self.tallies.get(_Record, key)
         published = work.published if record else None
-        if record and (
-            published
-            or record["stat"] is None
-            or record["stat"] == [*(self.store.stat(path) or ())]
-        ):
-            tally = Tally.from_stored(record["tally"])
-        else:
+        files_read = []
+        if record is None or not (published or record.stat in (None, self.store.stat(path))):
             tally, written = self._score(work, path)
-            record = {
-                "tally": field_values(tally),
-                "stat": self.store.stat(path) if written else None,
-            }
-            self.tallies.put(entry.key, record)
+            record = _Record(tally, self.store.stat(path) if written else None)
+            self.tallies.put(key, record)
             files_read = [piece.name for piece in work.unit.pieces]
-        size = published.size if published else (record["stat"] or [0])[0]
         entry = replace(
-            _counted(entry, tally), size=size, path=published.path if published else None
+            _counted(work.entry, record.tally), size=record.stat.size if record.stat else 0
         )
-        return Outcome([Finished(entry, files_read, [] if published else tally.leaders[:3])], tally)
+        if published:
+            entry = replace(entry, size=published.size, path=published.path)
+        leaders = [] if published else record.tally.leaders[:3]
+        return Outcome([Finished(entry, files_read, leaders)], record.tally)
 
     def _score(self, work: Work, path: str) -> tuple[Tally, bool]:
-        scorer, tally = self.tallier.scorer, Tally.empty()
+        scorer = self.tallier.scorer
+        tally = Tally.empty()
 
         def result(batch: Batch) -> pa.RecordBatch:
             nonlocal tally

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.fitting.evaluation import confusion_counts
+from mahalpipe.model.evaluation import confusion_counts
 from mahalpipe.scoring.plane import Plane
 from mahalpipe.scoring.scorer import NO_LABEL, Scorer, Verdict
 from mahalpipe.scoring.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
@@ -31,6 +31,8 @@ def looks_like_id(name: str) -> bool:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tallier:
+    """Tallies the batches that one scorer judges."""
+
     scorer: Scorer
     plane: Plane
     id_columns: list[str]
@@ -42,16 +44,18 @@ class Tallier:
         cls, scorer: Scorer, carried: pa.Schema, total_rows: int, checksums: bool
     ) -> "Tallier":
         model = scorer.model
-        known = {*model.feature_names, *model.group_by, model.label}
+        known = {*model.feature_names, *model.strata.group_by, model.strata.label}
         others = [f for f in carried if f.name not in known and not pa.types.is_nested(f.type)]
         ids = [f.name for f in others if looks_like_id(f.name) or pa.types.is_temporal(f.type)]
         ids = (ids or [field.name for field in others])[:3]
         return cls(scorer, Plane.of(model), ids, 1.5 * SAMPLE_ROWS / max(total_rows, 1), checksums)
 
     def add(self, tally: Tally, batch: Batch, verdict: Verdict) -> Tally:
-        model, scores = self.scorer.model, verdict.scores
+        model = self.scorer.model
+        scores = verdict.scores
         scored = slice(None) if verdict.scored is None else np.flatnonzero(verdict.scored)
-        codes, distance = scores.codes[scored], verdict.distance[scored]
+        codes = scores.codes[scored]
+        distance = verdict.distance[scored]
         outliers = np.flatnonzero(verdict.is_outlier)
         if len(distance) and np.isinf(distance.max()):
             distance = distance[np.isfinite(distance)]
@@ -59,20 +63,22 @@ class Tallier:
         if verdict.labels is not None:
             true = verdict.labels[scored]
             known = true != NO_LABEL
-            confusion = confusion_counts(true[known], codes[known], len(model.keys))
+            confusion = confusion_counts(true[known], codes[known], len(model.strata))
 
         # Only a row that beats the leaders so far is worth describing.
         floor = tally.leaders[-1]["mahalanobis"] if len(tally.leaders) == LEADERS else -1
-        rivals = outliers[verdict.distance[outliers] > floor]
+        contenders = outliers[verdict.distance[outliers] > floor]
         return tally.merge(
             Tally(
                 Counts.of(scores.notes),
                 Counts.of(log_bins(np.clip(distance, 2.0**-10, 2.0**40), DISTANCE_BITS)),
-                Counts.of(codes) if len(model.keys) > 1 else Counts.repeated(0, len(codes)),
+                Counts.of(codes) if len(model.strata) > 1 else Counts.repeated(0, len(codes)),
                 Counts.of(scores.codes[outliers]),
                 confusion,
                 self._sample(batch, verdict),
-                self._describe(batch, verdict, rivals[leading(verdict.distance[rivals], LEADERS)]),
+                self._describe(
+                    batch, verdict, contenders[leading(verdict.distance[contenders], LEADERS)]
+                ),
                 _checksum(verdict.columns) if self.checksums else 0,
             )
         )
@@ -84,11 +90,12 @@ class Tallier:
     def _sample(self, batch: Batch, verdict: Verdict) -> Floats:
         """One row at random from each of equal runs, which spares a hash per row."""
         size = min(len(batch), max(int(len(batch) * self.sample_rate), 8))
-        lots = sampling.uniform(sampling.stream(batch.locate(0)), np.arange(2 * size))
+        draws = sampling.uniform(sampling.stream(batch.locate(0)), np.arange(2 * size))
         edges = np.arange(size + 1) * len(batch) // size
-        rows = edges[:-1] + (lots[:size] * np.diff(edges)).astype(int)
+        rows = edges[:-1] + (draws[:size] * np.diff(edges)).astype(int)
         labels = np.full(size, NO_LABEL) if verdict.labels is None else verdict.labels[rows]
-        priority, points = lots[size:] * size / len(batch), self._points(verdict, rows)[1]
+        priority = draws[size:] * size / len(batch)
+        points = self._points(verdict, rows)[1]
         sample = np.vstack(
             [priority, points, verdict.is_outlier[rows], labels, verdict.scores.codes[rows]]
         )
@@ -97,8 +104,10 @@ class Tallier:
     def _describe(self, batch: Batch, verdict: Verdict, rows: Ints) -> list[dict[str, Any]]:
         if not len(rows):
             return []
-        model, codes = self.scorer.model, verdict.scores.codes[rows]
-        names, (values, points) = model.feature_names, self._points(verdict, rows)
+        model = self.scorer.model
+        codes = verdict.scores.codes[rows]
+        names = model.feature_names
+        (values, points) = self._points(verdict, rows)
         with np.errstate(all="ignore"):
             reasons = np.stack(leading_reasons(model.gaussians, values, codes), axis=2).tolist()
         ids = {name: batch.stored(name) for name in self.id_columns}
@@ -123,8 +132,8 @@ class Tallier:
                 ],
                 "point": points[:, place].tolist(),
             }
-            if model.label or model.group_by:
-                leader["class" if model.label else "group"] = model.key_name(codes[place])
+            if model.strata.label or model.strata.group_by:
+                leader["class" if model.strata.label else "group"] = model.strata.name(codes[place])
             leaders.append(leader)
         return leaders
 

@@ -1,6 +1,6 @@
 """What the scoring pass gathers. It merges, and its size does not grow with the rows."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ PRIORITY, X, Y, IS_OUTLIER, TRUE_CLASS, PREDICTED_CLASS = range(6)
 
 @dataclass(frozen=True, eq=False)
 class Tally:
+    """The counts, the sample and the leading outliers of some scored rows."""
+
     notes: Counts  # rows by `Note`
     distances: Counts  # rows with a finite distance, by `log_bins`
     scored: Counts  # rows by group or predicted class
@@ -30,13 +32,6 @@ class Tally:
     def empty(cls) -> "Tally":
         none = Counts.empty()
         return cls(none, none, none, none, none, np.zeros((6, 0)), [], 0)
-
-    @classmethod
-    def from_stored(cls, values: dict[str, Any]) -> "Tally":
-        counts: dict[str, Any] = {
-            f.name: Counts(**values[f.name]) for f in fields(cls) if f.type is Counts
-        }
-        return cls(**values | counts)
 
     def merge(self, later: "Tally") -> "Tally":
         sample = np.hstack([self.sample, later.sample])

@@ -45,10 +45,13 @@ def write_scores(
 def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
     """Floats that do not repeat gain nothing from a dictionary or from compression, and trying
     either takes longer than the statistics do."""
-    dictionary, statistics = [], []
-    encodings, compression = dict[str, str](), dict[str, str]()
+    dictionary = []
+    statistics = []
+    encodings = dict[str, str]()
+    compression = dict[str, str]()
     for place, (field, column) in enumerate(zip(batch.schema, batch.columns, strict=True)):
-        name, kind = field.name, field.type
+        name = field.name
+        kind = field.type
         if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
             leaves = _leaves(field)
             dictionary += [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]

@@ -41,7 +41,8 @@ def numbers(array: pa.Array, null: float = np.nan) -> NDArray[Any]:
     """A read-only view where the type allows it and nothing is null."""
     dtype = _DTYPES.get(array.type.id)
     if dtype is None:
-        array, dtype = array.cast(pa.float64(), safe=False), np.dtype(np.float64)
+        array = array.cast(pa.float64(), safe=False)
+        dtype = np.dtype(np.float64)
     if not (length := len(array)):
         return np.zeros(0, dtype)
     validity, data = array.buffers()

@@ -1,6 +1,6 @@
 """A unit's rows as batches: filtered, with codes for missing values applied, features at hand."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mahalpipe.model.fitted import Feature, Key
+from mahalpipe.model.spec import Feature, NullValues
+from mahalpipe.model.strata import Stratum
 from mahalpipe.sources.arrow import (
     MatrixBatch,
     filtered,
@@ -20,23 +21,24 @@ from mahalpipe.sources.arrow import (
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.files.parquet import ReadRequest
 from mahalpipe.sources.files.partitions import partition_values
-from mahalpipe.sources.keys import combine, encode
 from mahalpipe.sources.null_codes import is_code, without_codes
+from mahalpipe.sources.strata import combine, encode
 from mahalpipe.sources.units import Piece, Unit
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask
 
 if TYPE_CHECKING:
-    from mahalpipe.sources.expressions import Expression
+    from mahalpipe.sources.sql.expressions import Expression
 
-NullValues = list[str] | dict[str, list[str]] | None
 BATCH_ROWS = 1 << 18
 
 
-def bind(text: str, key: str, catalog: Catalog, condition: bool = False) -> "Expression":
-    from mahalpipe.sources.expressions import Expression
+def bind(
+    text: str, setting: str, catalog: Catalog, condition: bool = False, verbatim: bool = False
+) -> "Expression":
+    from mahalpipe.sources.sql.expressions import Expression, VerbatimExpression
 
-    return Expression.bind(text, key, catalog, condition)
+    return (VerbatimExpression if verbatim else Expression).bind(text, setting, catalog, condition)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,20 +59,23 @@ class Reader:
         features: Sequence[Feature],
         null_values: Sequence[NullValues] = (),
         where: "Expression | None" = None,
-        keys: Sequence[str] = (),
+        dividing: Sequence[str] = (),
         others: Sequence[str] = (),
         carried: Sequence[str] = (),
     ) -> "Reader":
-        """`keys` are read to group rows by, `others` for the pass's own use."""
+        """`dividing` are read to group rows by, `others` for the pass's own use."""
         bound: list[str | Expression] = []
-        inputs, resolution = [], np.empty(len(features))
-        for place, (name, text) in enumerate(features):
+        inputs = []
+        resolution = np.empty(len(features))
+        for place, (name, text, verbatim) in enumerate(features):
             if text is None:
                 bound.append(name)
                 inputs.append([name])
                 resolution[place] = catalog.require_number(name, "features")
             else:
-                bound.append(expression := bind(text, f"features.{name}", catalog))
+                bound.append(
+                    expression := bind(text, f"features.{name}", catalog, verbatim=verbatim)
+                )
                 inputs.append(list(expression.stored))
                 resolution[place] = max(map(catalog.resolution, expression.stored))
         sources = [name for names in inputs for name in names]
@@ -82,24 +87,30 @@ class Reader:
         used = [*sources, *(where.stored if where else ()), *others]
         plain = dict.fromkeys([*carried, *used])
         in_files = [
-            name for name in plain | dict.fromkeys(keys) if name not in catalog.partition_keys
+            name
+            for name in plain | dict.fromkeys(dividing)
+            if name not in catalog.partition_columns
         ]
         coded = [
             name
-            for name in keys
+            for name in dividing
             if name in in_files and name not in plain and _text_everywhere(catalog, name)
         ]
         unsized = [name for name in carried if not pa.types.is_primitive(catalog.type_of(name))]
         batch_rows = min(max((1 << 23) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
-        return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *keys]))
+        return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *dividing]))
 
     @property
     def fingerprint(self) -> object:
         """Everything here that can change what a batch holds."""
 
         def spelled(each: "str | Expression | None") -> object:
-            return each if isinstance(each, str | None) else (each.text, str(each.read_as))
+            return (
+                each
+                if isinstance(each, str | None)
+                else (each.text, str(each.stored), each.date_format)
+            )
 
         return [*map(spelled, self.features)], self.null_values, spelled(self.where)
 
@@ -116,7 +127,8 @@ class Reader:
 
         def prepare(table: pa.RecordBatch) -> Batch:
             nonlocal end
-            batch, end = Batch(self, unit, table, end), end + len(table)
+            batch = Batch(self, unit, table, end)
+            end = end + len(table)
             if self.where is None or (kept := batch.meets(self.where)).all():
                 return batch
             return Batch(self, unit, filtered(table, kept), batch.start, np.flatnonzero(kept))
@@ -130,6 +142,8 @@ def _text_everywhere(catalog: Catalog, name: str) -> bool:
 
 @dataclass(eq=False, repr=False)
 class Batch:
+    """The rows of a unit that are in memory at one time."""
+
     reader: Reader
     unit: Unit
     table: pa.RecordBatch  # as stored
@@ -149,7 +163,8 @@ class Batch:
         return self._features
 
     def _find_features(self) -> Columns:
-        table, reader = self.table, self.reader
+        table = self.table
+        reader = self.reader
         if (
             isinstance(table, MatrixBatch)
             and reader.features == table.names
@@ -189,9 +204,10 @@ class Batch:
         columns = {n: without_codes(self.stored(n), codes.get(n, [])) for n in expression.stored}
         return expression.evaluate(columns, len(self), self.locate(0)[0])
 
-    def keys(self, names: Sequence[str]) -> tuple[list[Key], Ints]:
+    def strata(self, names: Sequence[str]) -> tuple[list[Stratum], Ints]:
         """The distinct values of these columns, and each row's place among them."""
-        folder, columns = partition_values(self.unit.partition), []
+        folder = partition_values(self.unit.partition)
+        columns = []
         for name in names:
             array = text_array([folder[name]]) if name in folder else self.stored(name)
             texts, codes = encode(array, self.reader.null_values.get(name, []))
@@ -206,23 +222,21 @@ class Batch:
 
     def by_piece(self) -> Iterator[tuple[Piece, slice, Ints]]:
         """Each file with rows here: which rows, and their numbers in that file."""
-        positions, start = self.positions(), 0
+        positions = self.positions()
+        start = 0
         for piece in self.unit.pieces:
             first, last = positions.searchsorted([start, start + piece.n_rows])
             if last > first:
                 yield piece, slice(first, last), positions[first:last] + (piece.first_row - start)
             start += piece.n_rows
 
-    def lots(self, purpose: str, seed: int, names: Mapping[str, str] | None = None) -> Floats:
-        """A fixed number in [0, 1) per row, from the seed, the file's name and the row number.
-
-        `names` gives files, by identity, the names that they had in another listing.
-        """
-        lots = np.empty(len(self))
+    def draws(self, purpose: str, seed: int) -> Floats:
+        """A fixed number in [0, 1) per row, from the seed, the file's name and the row number."""
+        draws = np.empty(len(self))
         for piece, rows, numbers_in_file in self.by_piece():
-            name = (names or {}).get(piece.identity, piece.name)
-            lots[rows] = sampling.uniform(sampling.stream(purpose, seed, name), numbers_in_file)
-        return lots
+            start = sampling.stream(purpose, seed, piece.name)
+            draws[rows] = sampling.uniform(start, numbers_in_file)
+        return draws
 
     def locate(self, row: int) -> tuple[str, int]:
         """The file, and the row's number in it from 0."""

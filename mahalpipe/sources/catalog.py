@@ -11,9 +11,12 @@ from mahalpipe.sources.arrow import is_number, is_text, resolution, value_type
 
 @dataclass(frozen=True)
 class Catalog:
-    schemas: list[tuple[str, pa.Schema]]  # each distinct schema, with a file that has it
-    partition_keys: list[str] = field(default_factory=list)
+    """The columns of an input, over all its files."""
 
+    schemas: list[tuple[str, pa.Schema]]  # each distinct schema, with a file that has it
+    partition_columns: list[str] = field(default_factory=list)
+
+    date_format: str | None = None  # of dates in columns of text
     # Columns that have passed as features, with their rounding. Each pass asks again.
     _features: dict[str, float] = field(default_factory=dict, init=False)
 
@@ -25,7 +28,7 @@ class Catalog:
                 stored = types.setdefault(name, {})
                 if not pa.types.is_null(kind):
                     stored.setdefault(kind, path)
-        return types | {key: {pa.string(): "the folder names"} for key in self.partition_keys}
+        return types | {key: {pa.string(): "the folder names"} for key in self.partition_columns}
 
     @property
     def names(self) -> list[str]:
@@ -38,13 +41,13 @@ class Catalog:
         """Each type that the column has where it has values, with a file that stores it so."""
         return self._types[name]
 
-    def require(self, name: str, key: str, everywhere: bool = True) -> None:
-        """`key` is the job key that names the column."""
-        if name in self.partition_keys:
+    def require(self, name: str, setting: str, everywhere: bool = True) -> None:
+        """`setting` is the one that names the column."""
+        if name in self.partition_columns:
             return
         if name not in self:
             raise DataError(
-                f"{self.schemas[0][0]} has no column `{name}`, which `{key}` names. "
+                f"{self.schemas[0][0]} has no column `{name}`, which `{setting}` names. "
                 + nearest(name, self.names)
             )
         for path, schema in self.schemas:
@@ -53,29 +56,31 @@ class Catalog:
                 raise DataError(f"{path} has {found} columns named `{name}`. Rename them.")
             if everywhere and not found:
                 raise DataError(
-                    f"{path} has no column `{name}`, which `{key}` names and other files have. "
+                    f"{path} has no column `{name}`, which `{setting}` names and other files have. "
                     "Leave the file out or, if a pattern took the column, list the others by name."
                 )
 
-    def require_number(self, name: str, key: str) -> float:
+    def require_number(self, name: str, setting: str) -> float:
         """Gives the column's `resolution`."""
         if name in self._features:
             return self._features[name]
-        self.require(name, key)
+        self.require(name, setting)
         for kind, path in self.stored_types(name).items():
             if not is_number(kind):
                 raise DataError(
-                    f"`{name}` is {'text' if is_text(kind) else kind} in {path}, but `{key}` needs "
-                    "numbers. Leave it out, or derive a number with an expression such as "
+                    f"`{name}` is {'text' if is_text(kind) else kind} in {path}, but `{setting}` "
+                    "needs numbers. Leave it out, or derive a number with an expression such as "
                     f"{{{name}_number: 'CAST(\"{name}\" AS DOUBLE)'}}."
                 )
         return self._features.setdefault(name, self.resolution(name))
 
-    def require_key(self, name: str, key: str, everywhere: bool = True) -> None:
-        self.require(name, key, everywhere)
+    def require_plain(self, name: str, setting: str, everywhere: bool = True) -> None:
+        self.require(name, setting, everywhere)
         for kind, path in self.stored_types(name).items():
             if pa.types.is_nested(kind):
-                raise DataError(f"`{name}` is {kind} in {path}, but `{key}` needs plain values.")
+                raise DataError(
+                    f"`{name}` is {kind} in {path}, but `{setting}` needs plain values."
+                )
 
     def resolution(self, name: str) -> float:
         return max(map(resolution, self.stored_types(name)), default=2.0**-52)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.job.schema import MAX_FEATURES
-from mahalpipe.model.fitted import Feature
+from mahalpipe.model.spec import Feature
 from mahalpipe.sources.arrow import is_number
 from mahalpipe.sources.catalog import Catalog
 

@@ -17,7 +17,7 @@ from mahalpipe.sources.files.parquet import ReadRequest, coalesced
 from mahalpipe.stats.arrays import spans
 
 _UNIT_ROWS = 1 << 18
-_LABEL = "the table"
+_TITLE = "the table"
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +28,7 @@ class TableUnit:
     schema: pa.Schema
     first_row: int
     partition = ""
-    name = identity = _LABEL
+    name = identity = _TITLE
 
     @property
     def n_rows(self) -> int:
@@ -63,11 +63,15 @@ def kind_of(table: Any) -> str:
 
 
 def table_dataset(
-    table: Any, source: Source, key: str, array_names: Sequence[str] | None = None
+    table: Any, source: Source, section: str, array_names: Sequence[str] | None = None
 ) -> Dataset[TableUnit]:
     """An array's columns take `array_names`, or else x0, x1, ..."""
-    if source.path or source.window or source.csv or source.storage_options:
-        raise JobError(f"For a table in memory, `{key}` takes only `where` and `null_values`.")
+    for_text = source.csv and source.csv.model_fields_set - {"date_format"}
+    if source.path or source.window or for_text or source.storage_options:
+        raise JobError(
+            f"For a table in memory, `{section}` takes only `where`, `null_values` and "
+            "`csv.date_format`."
+        )
     if kind_of(table) == "numpy":
         rows = _matrix(table)
         names = list(array_names or (f"x{place}" for place in range(rows.shape[1])))
@@ -82,15 +86,15 @@ def table_dataset(
         catalog = _matrix_catalog(tuple(map(str, table.columns.tolist())), rows.dtype)
     else:
         rows = _from_pandas(table) if kind_of(table) == "pandas" else _from_arrow(table)
-        catalog = Catalog([(_LABEL, rows.schema)])
+        catalog = Catalog([(_TITLE, rows.schema)], [], source.date_format)
     schema = catalog.schemas[0][1]
     units = [TableUnit(rows[run], schema, run.start) for run in spans(len(rows), _UNIT_ROWS)]
-    return Dataset(_LABEL, catalog, units).under(source, key)
+    return Dataset(_TITLE, catalog, units).under(source, section)
 
 
 @lru_cache(maxsize=16)
 def _matrix_catalog(names: tuple[str, ...], dtype: np.dtype) -> Catalog:
-    return Catalog([(_LABEL, pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names]))])
+    return Catalog([(_TITLE, pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names]))])
 
 
 def _is_one_matrix(frame: Any) -> bool:

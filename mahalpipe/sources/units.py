@@ -35,6 +35,8 @@ class Piece(Protocol):
 
 
 class Unit(Protocol):
+    """The rows that one task reads, all in one partition."""
+
     @property
     def partition(self) -> str: ...
     @property
@@ -47,6 +49,8 @@ class Unit(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class FilePiece:
+    """A run of one file's row groups."""
+
     source: ParquetSource
     row_groups: range
     first_row: int
@@ -64,6 +68,8 @@ class FilePiece:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class FileUnit:
+    """A unit of Parquet: part of a large file, or several small ones."""
+
     pieces: tuple[FilePiece, ...]
     n_rows: int
     key: str  # changes when its rows may have
@@ -87,12 +93,12 @@ class FileUnit:
 
 
 def split_into_units(
-    sources: list[ParquetSource], csv_types: dict[str, pa.DataType], across_scopes: bool = True
+    sources: list[ParquetSource], csv_types: dict[str, pa.DataType], pack_scopes: bool = True
 ) -> list[FileUnit]:
     """Large files are split between row groups, and the small files of a folder are packed."""
 
     def folder_of(source: ParquetSource) -> str:
-        return source.file.partition if across_scopes else source.file.scope
+        return source.file.partition if pack_scopes else source.file.scope
 
     units = []
     for _, members in groupby(sources, folder_of):
@@ -126,8 +132,12 @@ def _split(source: ParquetSource) -> Iterator[FilePiece]:
     for place, (rows, size) in enumerate(source.row_groups):
         if n_rows and (n_rows + rows > UNIT_ROWS or n_bytes + size > UNIT_BYTES):
             yield FilePiece(source, range(start, place), first_row, n_rows, n_bytes)
-            start, first_row, n_rows, n_bytes = place, first_row + n_rows, 0, 0
-        n_rows, n_bytes = n_rows + rows, n_bytes + size
+            start = place
+            first_row = first_row + n_rows
+            n_rows = 0
+            n_bytes = 0
+        n_rows = n_rows + rows
+        n_bytes = n_bytes + size
     yield FilePiece(source, range(start, len(source.row_groups)), first_row, n_rows, n_bytes)
 
 
@@ -140,7 +150,10 @@ def _pack(pieces: list[FilePiece]) -> Iterator[list[FilePiece]]:
         full = n_rows + piece.n_rows > UNIT_ROWS or n_bytes + piece.n_bytes > UNIT_BYTES
         if pack and (cut or full):
             yield pack
-            pack, n_rows, n_bytes = [], 0, 0
+            pack = []
+            n_rows = 0
+            n_bytes = 0
         pack.append(piece)
-        n_rows, n_bytes = n_rows + piece.n_rows, n_bytes + piece.n_bytes
+        n_rows = n_rows + piece.n_rows
+        n_bytes = n_bytes + piece.n_bytes
     yield pack

@@ -11,6 +11,8 @@ from mahalpipe.stats.tails import exact_tail
 
 
 class Comparison(NamedTuple):
+    """The distances and the test between two Gaussians."""
+
     mahalanobis: float  # between the means, under the pooled covariance
     rank: int
     t_squared: float  # Hotelling's
@@ -31,8 +33,11 @@ def compare(first: Gaussians, second: Gaussians) -> Comparison:
         covariance = np.tensordot(weights / weights.sum(), both, 1)[None]
         return Gaussians(first.mean, covariance, first.count, dof, resolution, resolution)
 
-    pooled, halfway, other = blend(counts - 1), blend(np.ones(2)), second.mean.T
-    squared, rank = pooled.squared_distance(other), int(pooled.factor.rank[0])
+    pooled = blend(counts - 1)
+    halfway = blend(np.ones(2))
+    other = second.mean.T
+    squared = pooled.squared_distance(other)
+    rank = int(pooled.factor.rank[0])
     t_squared, p_value = _hotelling(squared, counts[:1], counts[1:], rank, dof)
 
     unit = halfway.factor.sd[0]
@@ -61,7 +66,8 @@ def compare_groups(
 ) -> tuple[Floats, Floats, Ints]:
     """For later `means` of the groups `codes`, each under its covariance in `first`: the distance,
     its p-value, and the features that moved most."""
-    squared, entries = first.squared_distance(means.T, codes), first.entries(codes)
+    squared = first.squared_distance(means.T, codes)
+    entries = first.entries(codes)
     rank = first.factor.rank[entries]
     p_values = _hotelling(squared, first.count[codes], counts, rank, first.dof[entries])[1]
     return np.sqrt(squared), p_values, leading_reasons(first, means.T, codes).feature
@@ -75,5 +81,6 @@ def _hotelling(
     T^2 has the law of a new row's distance from a mean that is known exactly.
     """
     t_squared = squared * first * second / (first + second)
-    known, new = np.full(len(squared), 1e18), np.zeros(len(squared), bool)
+    known = np.full(len(squared), 1e18)
+    new = np.zeros(len(squared), bool)
     return t_squared, np.where(dof >= rank, exact_tail(t_squared, rank, known, dof, new), np.nan)

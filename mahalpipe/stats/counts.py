@@ -9,6 +9,8 @@ from mahalpipe.stats.arrays import Floats, Ints
 
 @dataclass(frozen=True, eq=False)
 class Counts:
+    """How often each whole number occurs."""
+
     values: Ints  # ascending
     counts: Ints
 

@@ -20,6 +20,8 @@ from mahalpipe.stats.marginal import partial_distance
 
 @dataclass(frozen=True, eq=False)
 class Discriminant:
+    """Gaussians that compete for each row, with their priors."""
+
     gaussians: Gaussians
     log_prior: Floats  # (n_classes,)
 

@@ -8,6 +8,8 @@ from mahalpipe.stats.arrays import Floats
 
 
 class Agreement(NamedTuple):
+    """The usual figures of a confusion matrix."""
+
     accuracy: float
     kappa: float  # Cohen's
     precision: Floats  # NaN for a class that was never predicted
@@ -17,9 +19,12 @@ class Agreement(NamedTuple):
 def agreement(confusion: Floats) -> Agreement:
     """From counts by (true, predicted). A last row holds labels that the model does not know,
     which count as errors."""
-    right, total = np.diag(confusion), confusion.sum()
-    true, predicted = confusion.sum(axis=1)[:-1], confusion.sum(axis=0)
+    right = np.diag(confusion)
+    total = confusion.sum()
+    true = confusion.sum(axis=1)[:-1]
+    predicted = confusion.sum(axis=0)
     with np.errstate(invalid="ignore", divide="ignore"):
-        accuracy, chance = right.sum() / total, (true / total) @ (predicted / total)
+        accuracy = right.sum() / total
+        chance = (true / total) @ (predicted / total)
         kappa = (accuracy - chance) / (1 - chance)
         return Agreement(float(accuracy), float(kappa), right / predicted, right / true)

@@ -56,7 +56,8 @@ class Gaussians:
     @classmethod
     def from_known(cls, mean: Floats, covariance: Floats) -> "Gaussians":
         """Means (n_groups, n_features) under one covariance, all taken as exact."""
-        exact, endless = np.zeros(mean.shape[1]), np.full(len(mean), np.inf)
+        exact = np.zeros(mean.shape[1])
+        endless = np.full(len(mean), np.inf)
         return cls(mean, covariance[None], endless, endless[:1], exact, exact)
 
     @property
@@ -153,7 +154,8 @@ class Gaussians:
         return [(rows, triangle[rows, rows.start :]) for rows in panels(len(triangle))]
 
     def _squared_lengths(self, tile: Floats) -> Floats:
-        n_features, squared = len(tile), np.empty(tile.shape[1])
+        n_features = len(tile)
+        squared = np.empty(tile.shape[1])
         for rows in spans(len(squared), max((1 << 18) // n_features, 1024) + 8):
             whitened = scratch("whitened", n_features, rows.stop - rows.start)
             for directions, panel in self._panels:

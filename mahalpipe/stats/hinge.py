@@ -32,14 +32,16 @@ class HingeProblem:
         Mehrotra's (1992) interior-point method, whose few dozen steps do not depend on the cost or
         on the scale of the features. Each solves one system of the size of the plane.
         """
-        rows, cost = self.rows, self.cost
+        rows = self.rows
+        cost = self.cost
         penalty = np.append(np.ones(len(rows) - 1), 0.0)
         plane = np.zeros(len(rows))
         # plane @ rows + loss - surplus = 1 throughout. Each primal row has a dual row, and the two
         # duals sum to the cost.
         primal = cost.max() / cost + np.array([[0.0], [1.0]])  # surplus, loss
         dual = np.array([cost, cost]) / 2
-        infeasibility, scaled = 1.0, np.empty_like(rows)
+        infeasibility = 1.0
+        scaled = np.empty_like(rows)
         for _ in range(_MAX_STEPS):
             gap = float(np.vdot(primal, dual))
             scale = plane[:-1] @ plane[:-1] / 2 + cost @ primal[1]
@@ -69,6 +71,8 @@ class HingeProblem:
 
 @dataclass(frozen=True, eq=False)
 class _Newton:
+    """The linear system at one iterate, which serves both of its steps."""
+
     rows: Floats
     primal: Floats
     dual: Floats

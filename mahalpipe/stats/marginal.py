@@ -12,6 +12,8 @@ _WORKING_FLOATS = 1 << 20
 
 
 class PartialDistance(NamedTuple):
+    """Distances of rows with gaps, with the rank and volume of each one's marginal."""
+
     squared: Floats  # within the kept directions
     broken: Mask
     rank: Ints
@@ -74,14 +76,16 @@ def partial_distance(gaussians: Gaussians, values: Floats, codes: Ints) -> Parti
 def _project_out(gaussians: Gaussians, rows: Floats, codes: Ints, gaps: int) -> PartialDistance:
     """The marginal distance is the least distance over the missing values, so it is what is left
     of the whitened row once the whitener's columns for those features are projected out."""
-    factor, entries = gaussians.factor, gaussians.entries(codes)
+    factor = gaussians.factor
+    entries = gaussians.entries(codes)
     missing = ~np.isfinite(rows)
     deviation = np.where(missing, 0.0, rows - gaussians.mean[codes])
     if gaussians.shared:
         whitened = deviation @ factor.whitener[0].T
     else:
         whitened = np.einsum("nkf,nf->nk", factor.whitener[entries], deviation)
-    rank, log_determinant = factor.rank[entries], gaussians.log_determinant[entries]
+    rank = factor.rank[entries]
+    log_determinant = gaussians.log_determinant[entries]
 
     basis: list[Floats] = []
     for feature in np.nonzero(missing)[1].reshape(len(rows), gaps).T:

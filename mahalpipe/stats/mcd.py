@@ -36,8 +36,8 @@ def best_subset(scores: Floats, seed: int) -> Ints:
     subsets = _nearest(_robust_starts(scores), size)
     if n_rows <= EXHAUSTIVE_ROWS:
         n_starts = int(np.clip(4e6 // scores.size, 100, 3000))
-        lots = np.random.default_rng(seed).random((n_starts, n_rows))
-        trials = _nearest(lots, n_features + 1)
+        draws = np.random.default_rng(seed).random((n_starts, n_rows))
+        trials = _nearest(draws, n_features + 1)
         for _ in range(4):
             trials, log_determinant = _concentrate(scores, trials, size)
         subsets = np.concatenate([subsets, trials[np.argsort(log_determinant)[:100]]])
@@ -49,7 +49,8 @@ def best_subset(scores: Floats, seed: int) -> Ints:
         following, log_determinant = _concentrate(scores, subsets, size)
         if (previous - log_determinant < tolerance).all():
             break
-        subsets, previous = following, log_determinant
+        subsets = following
+        previous = log_determinant
     return np.sort(subsets[log_determinant.argmin()])
 
 

@@ -38,11 +38,14 @@ class Moments:
     @classmethod
     def from_columns(cls, columns: Columns, weights: Floats | None = None) -> "Moments":
         """Summarise rows of one group. Weights must be positive."""
-        n_features, n_rows = len(columns), len(columns[0])
+        n_features = len(columns)
+        n_rows = len(columns[0])
         if not n_rows:
             return cls.empty(1, n_features)
-        origin, roots = _origin(columns, weights), None if weights is None else np.sqrt(weights)
-        sums, products = np.zeros(n_features), np.zeros((n_features, n_features))
+        origin = _origin(columns, weights)
+        roots = None if weights is None else np.sqrt(weights)
+        sums = np.zeros(n_features)
+        products = np.zeros((n_features, n_features))
         for rows in tiles(columns):
             tile = centred(select(columns, rows), origin)
             if roots is not None:
@@ -88,7 +91,8 @@ class Moments:
         if np.array_equal(groups, np.arange(n_groups)):
             return self
         stack = Moments.empty(n_groups, self.mean.shape[1])
-        stack.count[groups], stack.mean[groups] = self.count, self.mean
+        stack.count[groups] = self.count
+        stack.mean[groups] = self.mean
         stack.scatter[groups] = self.scatter
         return stack
 
@@ -119,7 +123,8 @@ def _origin(columns: Columns, weights: Floats | None) -> Floats:
 
 def _group_moments(columns: Columns, codes: Ints, n_groups: int, weights: Floats | None) -> Moments:
     blocks = Blocks(codes, n_groups)
-    packed, weight = blocks.pack(columns), blocks.weights(weights)
+    packed = blocks.pack(columns)
+    weight = blocks.weights(weights)
     first = packed[:, blocks.starts, 0]
     packed -= first[:, blocks.owner, None]
     by_block = packed.transpose(1, 0, 2)

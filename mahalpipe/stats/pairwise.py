@@ -45,8 +45,10 @@ def all_pairs(first: Floats, second: Floats, whitener: Floats) -> Floats:
     """(n_first, n_second), for points given as rows."""
     finite = first[np.isfinite(first).all(axis=1)]
     origin = finite.mean(axis=0) if len(finite) else 0.0
-    left, right = whitener @ (first - origin).T, whitener @ (second - origin).T
-    left_squared, right_squared = squared_lengths(left), squared_lengths(right)
+    left = whitener @ (first - origin).T
+    right = whitener @ (second - origin).T
+    left_squared = squared_lengths(left)
+    right_squared = squared_lengths(right)
     left = np.vstack([-2 * left, left_squared, np.ones(len(first))]).T
     right = np.vstack([right, np.ones(len(second)), right_squared])
     distances = np.empty((len(first), len(second)))

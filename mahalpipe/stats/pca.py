@@ -9,6 +9,8 @@ from mahalpipe.stats.arrays import Columns, Floats, centred, diagonals, outer, r
 
 @dataclass(frozen=True, eq=False)
 class Pca:
+    """A projection on the leading principal components."""
+
     mean: Floats  # (n_features,)
     loadings: Floats  # (n_components, n_features), with any standardisation folded in
     variance: Floats  # (n_components,), divisor n - 1
@@ -24,7 +26,8 @@ class Pca:
         """
         scale = ratio(1.0, np.sqrt(diagonals(covariance))) if standardize else np.ones(len(mean))
         eigenvalues, vectors = np.linalg.eigh(covariance * outer(scale))
-        variance, axes = np.maximum(eigenvalues[::-1], 0), vectors.T[::-1]
+        variance = np.maximum(eigenvalues[::-1], 0)
+        axes = vectors.T[::-1]
         shares = ratio(variance, variance.sum())
         if components < 1:
             components = int(np.searchsorted(np.cumsum(shares), components, side="right")) + 1

@@ -21,9 +21,11 @@ class Reasons(NamedTuple):
 
 def leading_reasons(gaussians: Gaussians, values: Floats, codes: Ints, leading: int = 3) -> Reasons:
     """Shares are the squares of R^(-1/2) z, which sum to the squared distance."""
-    root, expected = np.empty(values.T.shape), np.empty(values.T.shape)
+    root = np.empty(values.T.shape)
+    expected = np.empty(values.T.shape)
     complete = complete_rows(values)
-    whole, gapped = np.flatnonzero(complete), np.flatnonzero(~complete)
+    whole = np.flatnonzero(complete)
+    gapped = np.flatnonzero(~complete)
     for rows in spans(len(whole), (1 << 20) // len(values) ** (1 if gaussians.shared else 2)):
         at = whole[rows]
         root[at], expected[at] = _explain(gaussians, values[:, at], codes[at])
@@ -41,13 +43,15 @@ def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats,
     """The roots of the shares, which keep their order where shares overflow, and `expected`."""
     factor = gaussians.factor
     entries = np.zeros(1, int) if gaussians.shared else codes
-    sd, directions = factor.sd[entries], factor.directions[entries]
+    sd = factor.sd[entries]
+    directions = factor.directions[entries]
     relations = factor.relations[entries]
 
     def combine(weights: Floats, matrices: Floats) -> Floats:
         return weights @ matrices[0] if gaussians.shared else (weights[:, None] @ matrices)[:, 0]
 
-    mean, across = gaussians.mean[codes], directions.transpose(0, 2, 1)
+    mean = gaussians.mean[codes]
+    across = directions.transpose(0, 2, 1)
     standard = ratio(values.T - mean, sd)
     scores = combine(standard, across)
     precision = ratio(1.0, factor.eigenvalues[entries] * factor.kept[entries])

@@ -13,7 +13,8 @@ def leading(scores: Floats, k: int) -> Ints:
     if len(scores) <= k:
         return np.arange(len(scores))
     cutoff = np.partition(scores, -k)[-k]
-    above, tied = np.flatnonzero(scores > cutoff), np.flatnonzero(scores == cutoff)
+    above = np.flatnonzero(scores > cutoff)
+    tied = np.flatnonzero(scores == cutoff)
     return np.sort(np.concatenate([above, tied[: k - len(above)]]))
 
 

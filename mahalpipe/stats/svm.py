@@ -23,6 +23,8 @@ Solver = Callable[[Sequence[HingeProblem]], list[tuple[Floats, bool]]]
 
 @dataclass(frozen=True, eq=False)
 class Examples:
+    """Labelled rows, each with its cost in the hinge loss."""
+
     rows: Floats  # (n_features + 1, n_rows), the last being all ones
     codes: Ints
     cost: Floats
@@ -61,6 +63,8 @@ class Probe:
 
 @dataclass(frozen=True, eq=False)
 class Reading:
+    """What a pass finds at one probe: the loss, and a small problem with the same subgradient."""
+
     loss: float
     pull: Floats
     rows: tuple[Floats, ...]
@@ -78,18 +82,20 @@ class Reading:
         return HingeProblem(np.hstack(self.rows), np.concatenate(self.cost), self.pull)
 
 
-def read_probes(probes: Sequence[Probe], examples: Examples, lots: Floats) -> list[Reading]:
-    """`lots` is a uniform number per row."""
+def read_probes(probes: Sequence[Probe], examples: Examples, draws: Floats) -> list[Reading]:
+    """`draws` is a uniform number per row."""
     # Each row starts as a problem's decisions, and ends as the multipliers of its linear term.
     table = np.array([probe.plane for probe in probes]) @ examples.rows
     parts = []
     for probe, decisions in zip(probes, table, strict=True):
         signs = examples.signs(probe.positive)
         shortfall = 1 - signs * decisions
-        inside, gap = shortfall > 0, np.abs(shortfall) + _TINY
-        near = np.flatnonzero(lots * gap < max(probe.inner, probe.outer))
+        inside = shortfall > 0
+        gap = np.abs(shortfall) + _TINY
+        near = np.flatnonzero(draws * gap < max(probe.inner, probe.outer))
         chance = np.minimum(np.where(inside[near], probe.inner, probe.outer) / gap[near], 1.0)
-        held, chance = near[lots[near] < chance], chance[lots[near] < chance]
+        held = near[draws[near] < chance]
+        chance = chance[draws[near] < chance]
         cost = examples.cost[held] / chance
         active = examples.cost * inside
         parts.append((float(active @ shortfall), examples.rows[:, held] * signs[held], cost))
@@ -104,6 +110,8 @@ def read_probes(probes: Sequence[Probe], examples: Examples, lots: Floats) -> li
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """The planes of all the problems, and how their solving went."""
+
     planes: Floats  # (n_problems, n_features + 1)
     objective: Floats  # (n_problems,)
     converged: Mask  # (n_problems,)
@@ -116,7 +124,9 @@ def positives(n_classes: int) -> list[int]:
 
 
 def solve_in_memory(examples: Examples, n_classes: int, solve: Solver) -> Solution:
-    planes, objective, converged = [], [], []
+    planes = []
+    objective = []
+    converged = []
     classes = positives(n_classes)
     # Each problem holds a signed copy of the rows, so only a few are made at a time.
     at_once = max(2, (1 << 23) // examples.rows.size)
@@ -139,7 +149,8 @@ def solve_in_passes(
     """Start from the sample's solution. `read_all` makes one pass, for all unfinished problems."""
     classes = positives(n_classes)
     trial = solve_in_memory(sample, n_classes, solve).planes
-    best, objective = trial.copy(), np.full(len(classes), np.inf)
+    best = trial.copy()
+    objective = np.full(len(classes), np.inf)
     converged = np.zeros(len(classes), bool)
     width = len(sample.rows)
     budget = int(max(30 * width, min(20_000, 2e6 // (len(classes) * width))))
@@ -152,20 +163,24 @@ def solve_in_passes(
         for k, reading in zip(pending, read_all(probes), strict=True):
             value = trial[k, :-1] @ trial[k, :-1] / 2 + reading.loss
             if value < objective[k] * (1 + _TOLERANCE):
-                best[k], objective[k], problems[k] = trial[k], value, reading.problem()
+                best[k] = trial[k]
+                objective[k] = value
+                problems[k] = reading.problem()
             else:
                 trial[k] = best[k] + (trial[k] - best[k]) / 4
         for (k, problem), (plane, closed) in zip(
             problems.items(), solve(list(problems.values())), strict=True
         ):
             gain = problem.objective(best[k]) - problem.objective(plane)
-            converged[k], trial[k] = closed and gain <= _TOLERANCE * objective[k], plane
+            converged[k] = closed and gain <= _TOLERANCE * objective[k]
+            trial[k] = plane
     return Solution(best, objective, converged, passes)
 
 
 def _band(gaps: Floats, stands_for: Floats, budget: float) -> float:
     """The half-width at which about `budget` rows are held, each with chance width / gap."""
-    low, high = 1e-30, 1e3
+    low = 1e-30
+    high = 1e3
     for _ in range(12):
         width = (low * high) ** 0.5
         low, high = (

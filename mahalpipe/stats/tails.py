@@ -82,7 +82,8 @@ def _chi2_tail(rank: int, log: bool, squared: Floats) -> Floats:
     if not log:
         return tail
     far = (tail < _UNDERFLOW) & np.isfinite(squared)
-    shape, half = rank / 2, squared[far] / 2
+    shape = rank / 2
+    half = squared[far] / 2
     series = _series(lambda k: (shape - k) / half)
     tail = np.log(tail)
     tail[far] = (shape - 1) * np.log(half) - half - math.lgamma(shape) + np.log(series)
@@ -95,7 +96,8 @@ def _erfc_series(square: Floats) -> Floats:
     The midpoint rule with a step of 1/2, whose error is below rounding (Hunter and Regan, 1972).
     Importing SciPy for its `erfc` would be a fifth of a small job.
     """
-    total, term = np.zeros_like(square), np.empty_like(square)
+    total = np.zeros_like(square)
+    term = np.empty_like(square)
     for node in np.arange(0.25, 6.5, 0.5) ** 2:
         total += np.divide(math.exp(-node) / math.pi, np.add(square, node, out=term), out=term)
     return total
@@ -121,7 +123,9 @@ def _beta_tail(rank: int, log: bool, odds: Floats, shape: Floats) -> Floats:
     if far.any():
         from scipy.special import betaln
 
-        a, b, odds = shape[far], rank / 2, odds[far]
+        a = shape[far]
+        b = rank / 2
+        odds = odds[far]
         series = _series(lambda k: (b - k) / ((a + k) * odds))
         density = -a * np.log1p(odds) - (b - 1) * np.log1p(1 / odds) - betaln(a, b)
         tail[far] = density - np.log(a) + np.log(series)

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from mahalpipe.engine import budget
 from mahalpipe.errors import DataError
 from mahalpipe.fitting.covariances import pooled_gaussians, require_enough_rows
-from mahalpipe.fitting.estimators import Estimate
-from mahalpipe.fitting.rows import Selection
+from mahalpipe.fitting.estimator import Estimate, Estimator
 from mahalpipe.fitting.training import Training
+from mahalpipe.sources.selection import Selection
 from mahalpipe.stats import mcd
 from mahalpipe.stats.arrays import Floats, Mask, diagonals, select
 from mahalpipe.stats.factor import Factor
@@ -21,8 +22,9 @@ from mahalpipe.stats.tails import chi2_quantile
 _REWEIGHTED_SHARE = 0.975
 
 
-def estimate(training: Training) -> Estimate:
-    resolution, n_features = training.plan.reader.resolution, len(training.plan.features)
+def _estimate(training: Training) -> Estimate:
+    resolution = training.resolution
+    n_features = len(training.feature_names)
     size = max(20 * n_features, min(50_000, 2_000_000 // n_features))
     sample = training.sample(size)
     values = sample.values.take(repeated(sample.weights, size), axis=1)
@@ -38,16 +40,15 @@ def estimate(training: Training) -> Estimate:
     # Relations that hold in all ordinary rows lower the rank. Wild rows would only fake some.
     reach = np.abs(scores).max(axis=0)
     ordinary = _gaussian(values[:, reach <= max(1e3, np.median(reach))], resolution)
-    require_enough_rows(training, ordinary)
+    require_enough_rows(training, ordinary, MCD)
     rank = int(ordinary.factor.rank[0])
 
-    subset = mcd.best_subset(scores[_independent(ordinary.factor)], training.plan.job.model.seed)
+    subset = mcd.best_subset(scores[_independent(ordinary.factor)], training.seed)
     raw = _gaussian(values[:, subset], resolution)
     _require_rank(training, raw, ordinary)
     factor = mcd.consistency_factor(len(subset) / values.shape[1], rank)
     cutoff = factor * chi2_quantile(_REWEIGHTED_SHARE, rank)
     core = training.sweep("Reweighting", partial(_moments_within, raw, cutoff))
-    assert core is not None
     result = Estimate.from_moments(core, resolution)
     _require_rank(training, pooled_gaussians(result), ordinary)
     return replace(
@@ -84,8 +85,18 @@ def _require_rank(training: Training, core: Gaussians, ordinary: Gaussians) -> N
 
 def _exact_fit(training: Training, features: Mask, fault: str) -> DataError:
     return DataError(
-        f"`mcd` cannot fit {training.plan.dataset.label}: at least half the rows {fault} "
-        f"{training.names(features)}, so every other row would be infinitely far away. Remove "
-        "those features, leave the repeated rows out with `train.where`, or use "
+        f"`mcd` cannot fit {training.title}: at least half the rows {fault} "
+        f"{training.listed_features(features)}, so every other row would be infinitely far away. "
+        "Remove those features, leave the repeated rows out with `train.where`, or use "
         "`estimator: sample`."
     )
+
+
+MCD = Estimator(
+    _estimate,
+    passes=("sample", "reweight"),
+    seeded=True,
+    needs_rows=True,
+    robust=True,
+    driver_bytes=budget.search_bytes,
+)

@@ -5,16 +5,15 @@ from functools import partial
 import numpy as np
 
 from mahalpipe.errors import DataError
-from mahalpipe.fitting.estimators import Estimate, sample_estimate
-from mahalpipe.fitting.rows import Selection
+from mahalpipe.fitting.estimator import Estimate, Estimator, sample_estimate
 from mahalpipe.fitting.training import Training
-from mahalpipe.model.fitted import key_name
+from mahalpipe.sources.selection import Selection
 from mahalpipe.stats.arrays import Floats, Ints, diagonals, select, spans, stacked
 from mahalpipe.stats.factor import PERFECT, correlation
 from mahalpipe.stats.moments import Moments
 
 
-def estimate(training: Training) -> Estimate:
+def _estimate(training: Training) -> Estimate:
     _refuse_collapse(training)
     return sample_estimate(training)
 
@@ -32,21 +31,21 @@ def _refuse_collapse(training: Training) -> None:
     centre = moments.mean[groups, pairs[0]]
     spread = np.sqrt(moments.covariance()[groups, pairs[0], pairs[0]])
     halves = training.sweep("Checking extremes", partial(_split, place, pairs, centre, spread))
-    assert halves is not None
     near, far = (halves.take(np.arange(side, 2 * len(groups), 2)) for side in (0, 1))
     tiny = diagonals(near.scatter)[:, 0] < 1e-8 * moments.scatter[groups, pairs[0], pairs[0]]
     unrelated = np.abs(correlation(near.scatter)[:, 0, 1]) < PERFECT
     if (collapsed := tiny & unrelated & diagonals(near.scatter).any(axis=1)).any():
         at = collapsed.argmax()
-        name, key = training.plan.features[pairs[0, at]].name, training.census.keys[groups[at]]
-        kind = "class" if training.plan.job.classify else "group"
+        name = training.feature_names[pairs[0, at]]
+        key = training.strata.values[groups[at]]
+        kind = training.strata.noun
         other_way = (
             "leave those rows out with `train.where`" if key else "use `model.estimator: mcd`"
         )
         raise DataError(
-            f"{training.plan.dataset.label}: {far.count[at]:,.0f} row(s)"
-            f"{f' of the {kind} `{key_name(key)}`' if key else ''} with `{name}` at "
-            f"{far.mean[at, 0]:.10g}, "
+            f"{training.title}: {far.count[at]:,.0f} row(s)"
+            f"{f' of the {kind} `{training.strata.name(groups[at])}`' if key else ''} with "
+            f"`{name}` at {far.mean[at, 0]:.10g}, "
             f"where the rest lie near {near.mean[at, 0]:.4g}, hold almost all the scatter of "
             "several features and would hide every other outlier. If that value is a code, list it "
             f"in `input.null_values`; otherwise {other_way}."
@@ -55,7 +54,8 @@ def _refuse_collapse(training: Training) -> None:
 
 def _suspects(training: Training) -> tuple[Ints, Ints]:
     """The groups that have a perfectly correlated pair of features, and each one's pair."""
-    moments, n_features = training.moments, len(training.plan.features)
+    moments = training.moments
+    n_features = len(training.feature_names)
     perfect = np.empty(moments.scatter.shape, bool)
     for run in spans(len(perfect), 1024):
         perfect[run] = np.triu(np.abs(correlation(moments.scatter[run])) > PERFECT, 1)
@@ -63,7 +63,7 @@ def _suspects(training: Training) -> tuple[Ints, Ints]:
     if perfect.any():
         # Spare ordinary duplicates the pass: they are so in every group, and have no wild value.
         total = moments.total()
-        low, high = training.census.bounds - total.mean
+        low, high = training.survey.bounds - total.mean
         tame = np.maximum(np.maximum(high, -low), 0) ** 2 < 1e-3 * diagonals(total.scatter[0])
         perfect &= ~(tame & (np.abs(correlation(total.scatter[0])) > PERFECT))
     groups = np.flatnonzero(perfect.any(axis=(1, 2)))
@@ -78,3 +78,6 @@ def _split(place: Ints, pairs: Ints, centre: Floats, spread: Floats, rows: Selec
     values = np.take_along_axis(stacked(select(rows.columns, suspect)), pairs[:, codes], axis=0)
     far = np.abs(values[0] - centre[codes]) > spread[codes]
     return Moments.from_groups(values, 2 * codes + far, 2 * len(centre))
+
+
+SAMPLE = Estimator(_estimate, exact_law=True, needs_rows=True)

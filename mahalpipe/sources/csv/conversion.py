@@ -2,9 +2,11 @@
 
 import csv
 import json
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from itertools import islice
 
 import pyarrow as pa
@@ -23,6 +25,7 @@ from mahalpipe.sources.files.listing import SourceFile
 
 _BLOCK_BYTES = 1 << 21  # the reader keeps a few dozen blocks in hand
 _ROW_GROUP_BYTES = 1 << 26
+_LIMIT_LOCK = threading.Lock()
 
 
 def convert_csv(
@@ -69,9 +72,24 @@ def _read_ahead(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             yield block
 
 
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """The `csv` module's limit is the whole process's, so it is put back."""
+    with _LIMIT_LOCK:
+        previous = csv.field_size_limit(max(csv.field_size_limit(), 2 * _BLOCK_BYTES))
+        try:
+            yield
+        finally:
+            csv.field_size_limit(previous)
+
+
 class _Conversion:
+    """One file on its way to Parquet, with what its rows have shown so far."""
+
     def __init__(self, file: SourceFile, needs: Needs, settings: Csv) -> None:
-        self.file, self.needs, self.settings = file, needs, settings
+        self.file = file
+        self.needs = needs
+        self.settings = settings
         self.layout = layout = find_layout(file, needs, settings)
         wanted = {*needs.names, *layout.numeric}
         names = [name for name in layout.names if needs.keep_all or name in wanted]
@@ -94,7 +112,8 @@ class _Conversion:
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
         """The rows that are not blank, as text."""
-        layout, last = self.layout, None
+        layout = self.layout
+        last = None
 
         def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
             return "error" if row.text.replace(layout.separator, "").strip() else "skip"
@@ -156,12 +175,14 @@ class _Conversion:
     def _text(self, cells: pa.Array, name: str) -> pa.Array:
         markers = csv_values.MARKERS
         if name == self.needs.label:
-            markers, filled = self.layout.label_markers, csv_values.cleaned(cells, [""])
+            markers = self.layout.label_markers
+            filled = csv_values.cleaned(cells, [""])
             cells = csv_values.cleaned(cells, markers)
             self.marked_labels += cells.null_count - filled.null_count
         kind = csv_values.lossless_kind(cells, self.kinds[name], self.mark or ".", markers)
         if name in self.layout.computed and kind in ("float", "text"):
-            cells, kind = self._numbers(cells, name).cast(pa.string()), "float"
+            cells = self._numbers(cells, name).cast(pa.string())
+            kind = "float"
         elif name in self.layout.computed:
             cells = csv_values.cleaned(cells)
         self.kinds[name] = kind
@@ -202,17 +223,17 @@ class _Conversion:
         )
 
     def _line_of(self, row: int) -> int | str:
-        return next(islice(self._lines(), row, None), "?")
+        with closing(self._lines()) as lines:
+            return next(islice(lines, row, None), "?")
 
     def _count_rows(self) -> int:
         """Raises for the first malformed row."""
         return sum(1 for _ in self._lines())
 
-    def _lines(self) -> Iterator[int]:
+    def _lines(self) -> Generator[int, None, None]:
         """The line that each row starts on. Slow, and so used only to explain a failure."""
         width = len(self.layout.names)
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * _BLOCK_BYTES))
-        with open_text(self.file, self.settings.encoding) as text:
+        with _long_cells(), open_text(self.file, self.settings.encoding) as text:
             line = self.layout.header_lines + 1
             body = islice(text, self.layout.header_lines, None)
             reader = csv.reader(body, delimiter=self.layout.separator, strict=True)

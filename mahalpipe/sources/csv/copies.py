@@ -1,23 +1,24 @@
 """Each CSV file of a job is converted to Parquet once, and the copy kept in the output."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import add
+from typing import Protocol, TypeVar
 
 from mahalpipe.cache import Cache
+from mahalpipe.cancellation import check_cancelled
 from mahalpipe.encoding import digest
-from mahalpipe.engine import Engine, check_cancelled
 from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.spec import FitSpec
 from mahalpipe.sources.csv.layout import Needs
 from mahalpipe.sources.files.footers import end_checksum
 from mahalpipe.sources.files.listing import SourceFile
 from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
 
-_CONVERSION_BYTES = 200_000_000
+T = TypeVar("T")
 
 
 def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Needs]:
@@ -25,12 +26,12 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
 
     def needs(source: Source) -> Needs:
         entries: Sequence[str | dict[str, str]] = job.features
-        groups, label = job.group_by, job.classify.label if job.classify else None
+        division = (saved.spec if saved else FitSpec.from_job(job)).division
         codes = [source.null_values]
         if saved:
-            entries, groups, label = entries or saved.feature_entries, saved.group_by, saved.label
-            if saved.settings["null_values"] != source.null_values:
-                codes.append(saved.settings["null_values"])
+            entries = entries or saved.feature_entries
+            if saved.spec.null_values != source.null_values:
+                codes.append(saved.spec.null_values)
         coded = (name for each in codes if isinstance(each, dict) for name in each)
         texts = [text for entry in entries if isinstance(entry, dict) for text in entry.values()]
         keep = job.output.keep
@@ -40,8 +41,8 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
             ),
             computed=_columns_in(texts),
             filtered=_columns_in([job.input.where, job.training.where]),
-            keys=tuple(groups),
-            label=label,
+            keys=division.group_by,
+            label=division.label,
             others=(*(() if keep == "all" else keep), *coded),
             keep_all=keep == "all",
             null_values=tuple(filter(None, codes)),
@@ -53,64 +54,64 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
 def _columns_in(expressions: Sequence[str | None]) -> tuple[str, ...]:
     if not any(expressions):
         return ()
-    from mahalpipe.sources.expressions import column_names
+    from mahalpipe.sources.sql.expressions import column_names
 
     return tuple(n for text in expressions if text for n in column_names(text, "where or features"))
 
 
+class Workers(Protocol):
+    """Where the conversions run."""
+
+    def work_on(self, paths: Sequence[tuple[Store, str]]) -> None: ...
+
+    def convert_each(
+        self, convert: Callable[[T], SourceFile], items: Sequence[T]
+    ) -> list[SourceFile]: ...
+
+
+@dataclass(frozen=True, repr=False)
 class CsvCopies:
     """The Parquet copies of CSV files. Each is made once, and kept until its file changes."""
 
-    def __init__(self, engine: Engine, cache: Cache, needs: Callable[[Source], Needs]) -> None:
-        self.engine, self.cache, self.needs = engine, cache, needs
-        self._made: dict[str, SourceFile] = {}
+    workers: Workers
+    cache: Cache
+    needs: Callable[[Source], Needs]
+    # Where no file may be read whole: one with no copy yet gets a copy of its first rows here.
+    previews: Cache | None = None
+    previewed: set[str] = field(default_factory=set)
+    _made: dict[str, SourceFile] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
         """The files that this run uses in the cache's folder."""
         return {name for key in self._made for name in (key, f"{key}.parquet")}
 
-    def keys(self, files: list[SourceFile], source: Source) -> list[str]:
-        settings = digest(NUMERICS, self.needs(source), (source.csv or Csv()).model_dump())
-        return [digest(settings, file.path, file.stat, end_checksum(file)) for file in files]
-
-    def find(self, file: SourceFile, key: str) -> SourceFile | None:
-        stat = self.cache.store.stat(_copy_path(self.cache, key))
-        return (
-            _copy(file, self.cache, key, stat) if stat and self.cache.get(key) == [*stat] else None
-        )
-
-    def __call__(self, files: list[SourceFile], source: Source) -> list[SourceFile]:
-        keys, pending = self.keys(files, source), {}
+    def of(self, files: list[SourceFile], source: Source) -> list[SourceFile]:
+        needs = self.needs(source)
+        settings = source.csv or Csv()
+        settings_key = digest(NUMERICS, needs, settings)
+        keys = [digest(settings_key, file.path, file.stat, end_checksum(file)) for file in files]
+        pending = {}
         for key, file in zip(keys, files, strict=True):
-            if found := self._made.get(key) or self.find(file, key):
+            if found := self._made.get(key) or self._find(file, key):
                 self._made[key] = found
             else:
                 pending[key] = file
-        if pending:
-            task = partial(_convert, self.cache, self.needs(source), source.csv or Csv())
-            made = self.engine.map_reduce(
-                "Reading CSV", [*pending.items()], task, add, _CONVERSION_BYTES
-            )
-            self._made |= zip(pending, made, strict=True)
+        if self.previews:
+            self.previewed.update(pending)
+            for item in pending.items():
+                self._made[item[0]] = _convert(self.previews, needs, settings, item, max_blocks=1)
+        elif pending:
+            self.workers.work_on([(self.cache.store, self.cache.folder.rpartition("/")[0])])
+            convert = partial(_convert, self.cache, needs, settings)
+            made = self.workers.convert_each(convert, [*pending.items()])
+            self._made.update(zip(pending, made, strict=True))
         return [self._made[key] for key in keys]
 
-
-class CsvPreviews:
-    """Stands in for `CsvCopies` where no file may be read whole: a file that has no copy yet
-    gets one of its first rows, in `scratch`."""
-
-    def __init__(self, copies: CsvCopies, scratch: str) -> None:
-        self.copies, self.cache, self.used = copies, Cache(Store(), scratch), False
-
-    def __call__(self, files: list[SourceFile], source: Source) -> list[SourceFile]:
-        found, needs = [], self.copies.needs(source)
-        for key, file in zip(self.copies.keys(files, source), files, strict=True):
-            if (copy := self.copies.find(file, key)) is None:
-                [copy] = _convert(self.cache, needs, source.csv or Csv(), (key, file), max_blocks=1)
-                self.used = True
-            found.append(copy)
-        return found
+    def _find(self, file: SourceFile, key: str) -> SourceFile | None:
+        stat = self.cache.store.stat(_copy_path(self.cache, key))
+        whole = stat is not None and self.cache.get(Stat, key) == stat
+        return _copy(file, self.cache, key, stat) if stat and whole else None
 
 
 def _copy_path(cache: Cache, key: str) -> str:
@@ -127,7 +128,7 @@ def _convert(
     settings: Csv,
     item: tuple[str, SourceFile],
     max_blocks: int | None = None,
-) -> list[SourceFile]:
+) -> SourceFile:
     from mahalpipe.sources.csv.conversion import convert_csv
 
     key, file = item
@@ -136,4 +137,4 @@ def _convert(
     stat = cache.store.stat(_copy_path(cache, key))
     assert stat is not None
     cache.put(key, stat)
-    return [_copy(file, cache, key, stat)]
+    return _copy(file, cache, key, stat)

@@ -55,6 +55,8 @@ class Needs:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a file's data starts, and what its columns are."""
+
     separator: str
     header_lines: int  # lines up to the first row of data
     names: list[str]  # spelled as the job spells them
@@ -122,7 +124,8 @@ def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
 
     candidates: list[tuple[tuple[int, ...], str, list[tuple[int, list[str]]], int]] = []
     for separator in settings.separator or ",;\t|":
-        rows, below_data = list(islice(_records(head, separator), _SAMPLE_ROWS)), False
+        rows = list(islice(_records(head, separator), _SAMPLE_ROWS))
+        below_data = False
         widths = Counter(len(cells) for _, cells in rows)
         for place, (_, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
             usual = widths[len(cells)] * 2 > len(rows)

@@ -15,8 +15,11 @@ _AVERAGE = r"(?i)^\s*(average|avg|mean|mittelwert|平均值?)[\s.:]*$"
 
 
 class Totals:
+    """The running sums of a file's numeric columns, and its latest rows."""
+
     def __init__(self, names: list[str]) -> None:
-        self.names, self.sums = names, np.zeros(len(names))
+        self.names = names
+        self.sums = np.zeros(len(names))
         self._last: list[tuple[pa.RecordBatch, pa.RecordBatch]] = []  # two blocks
 
     @np.errstate(all="ignore")
@@ -38,7 +41,8 @@ class Totals:
         values = values.T[-_CLOSING_ROWS:]
         before = n_rows - len(values)
         for end, row in combinations_with_replacement(range(len(values)), 2):
-            sums, own = self.sums - values[end:].sum(axis=0), values[row]
+            sums = self.sums - values[end:].sum(axis=0)
+            own = values[row]
             summed = np.isclose(sums, own, rtol=1e-4, atol=0) & (own != 0)
             # An average is often rounded, and left out for some columns.
             averaged = np.isclose(sums / (before + end), own, rtol=0.02, atol=0.05)[own != 0]

@@ -16,6 +16,8 @@ _GROUPS = {".": "[, '\u00a0\u202f]", ",": "[. '\u00a0\u202f]"}
 
 
 class NotANumberError(ValueError):
+    """The cell in this row is no number."""
+
     def __init__(self, row: int) -> None:
         self.row = row
 
@@ -117,7 +119,8 @@ def typed_columns(batch: pa.RecordBatch, types: dict[str, pa.DataType]) -> pa.Re
     import pyarrow.compute as pc
 
     for place, name in enumerate(batch.schema.names):
-        cells, kind = batch.column(place), types.get(name, pa.string())
+        cells = batch.column(place)
+        kind = types.get(name, pa.string())
         if cells.type != pa.string() or kind == pa.string():
             continue
         try:

@@ -29,8 +29,13 @@ class ParquetSource:
     row_groups: tuple[tuple[int, int], ...]  # rows, and bytes before compression
 
     @property
+    def n_rows(self) -> int:
+        return sum(n_rows for n_rows, _ in self.row_groups)
+
+    @property
     def identity(self) -> str:
-        name, (size, version) = self.file.path.rpartition("/")[2], self.file.stat
+        name = self.file.path.rpartition("/")[2]
+        (size, version) = self.file.stat
         return f"{name}:{size}:{version}:{self.checksum:x}"
 
 
@@ -89,11 +94,14 @@ def read_footer(file: SourceFile, stored: SourceFile) -> tuple[ParquetSource, pa
                 f"{stored.stat.size:,} bytes do not end in a Parquet footer. Replace or remove it."
             )
         parquet = open_parquet(pa.BufferReader(footer), pre_buffer=False)
-        metadata, schema = parquet.metadata, parquet.schema_arrow
+        metadata = parquet.metadata
+        schema = parquet.schema_arrow
         groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
     for key in partition_values(file.partition).keys() & set(schema.names):
         _check_single_valued(file, key, groups)
-    checksum, conversion, schema = zlib.crc32(footer), "", schema.remove_metadata()
+    checksum = zlib.crc32(footer)
+    conversion = ""
+    schema = schema.remove_metadata()
     if file.is_csv:  # its copy says where it came from, and what types its text could have
         checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
         schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from mahalpipe.errors import DataError, listed
 from mahalpipe.job import Source
-from mahalpipe.sources.files.partitions import is_partition, partition_values
+from mahalpipe.sources.files.partitions import is_partition, partition_order, partition_values
 from mahalpipe.storage import Stat, Store, store_for
 
 MAX_FILES = 1_000_000
@@ -23,6 +23,8 @@ _TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
+    """One file of an input, as it was when listed."""
+
     path: str
     name: str  # relative to the input, so that moving the whole input changes nothing
     partition: str  # its `key=value` folders, or ""
@@ -43,12 +45,14 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class Listing:
-    label: str  # the input, for messages
+    """All the files of an input, in order."""
+
+    title: str  # the input, for messages
     files: list[SourceFile]
     warnings: list[str]
 
     @property
-    def partition_keys(self) -> list[str]:
+    def partition_columns(self) -> list[str]:
         return list(partition_values(self.files[0].partition))
 
 
@@ -77,7 +81,7 @@ def list_files(source: Source) -> Listing:
         _check_entry(path, found, skipped)
         files |= {file.path: file for file in found if file.path not in files}
 
-    ordered = sorted(files.values(), key=lambda file: file.partition + "/")
+    ordered = sorted(files.values(), key=lambda file: partition_order(file.partition))
     _check_layout(ordered)
     warning = f"Skipped as neither Parquet nor CSV: {listed(skipped, 3)}."
     return Listing(listed(paths, 3), ordered, [warning] if skipped else [])
@@ -89,7 +93,8 @@ def overlapping_path(source: Source, folder: str) -> str | None:
         store = store_for(path, source.storage_options)
         root, pattern = _locate(store, path)
         if isinstance(pattern, str):
-            root, pattern = f"{root}/{pattern}", []
+            root = f"{root}/{pattern}"
+            pattern = []
         root = store.canonical(root).rstrip("/") + "/"
         if root.startswith(folder + "/"):
             return path

@@ -12,15 +12,17 @@ from mahalpipe.sources.files.footers import ParquetSource, check_unchanged, open
 
 BATCH_BYTES = 1 << 24
 # What a column's reader holds while it streams: a dictionary, a page, and their decoded forms.
-_READER_BYTES = 4 << 20
-_STREAMED_ROWS = 1 << 17
+READER_BYTES = 4 << 20
+STREAMED_ROWS = 1 << 17
 _PROBED_ROWS = 4096  # fewer rows than this are read without asking how large they are
 _SMALL_FILE_BYTES = 1 << 20
-_PREFETCH_BYTES = 1 << 28
+PREFETCH_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
 class ReadRequest:
+    """Which columns to decode, and in what batches."""
+
     columns: tuple[str, ...]
     batch_rows: int
     keys: tuple[str, ...] = ()  # text columns that may stay dictionary-coded
@@ -28,37 +30,33 @@ class ReadRequest:
     threads: bool = False  # decode columns in parallel, when there are cores to spare
 
 
-def decoding_bytes(n_rows: int, batch_rows: int, request: ReadRequest) -> int:
-    """What decoding a row group holds, the batch in hand included."""
-    n_columns, reader_bytes = len(request.columns), min(_READER_BYTES, 32 * n_rows)
-    if _by_column(n_rows, request):
-        return 8 * n_rows * n_columns + _READER_BYTES * 2 + len(request.unsized) * reader_bytes
-    return n_columns * (reader_bytes + 16 * min(batch_rows, _STREAMED_ROWS))
-
-
-def _by_column(n_rows: int, request: ReadRequest) -> bool:
+def decodes_by_column(n_rows: int, request: ReadRequest) -> bool:
     """Whether to decode a row group whole, a column at a time. Below this size that takes less
     memory than the columns' readers do in step, and it is kinder to the processor's cache."""
     worthwhile = len(request.columns) > 32 or (n_rows >= 1 << 16 and not request.unsized)
-    return worthwhile and 8 * n_rows <= _READER_BYTES
+    return worthwhile and 8 * n_rows <= READER_BYTES
 
 
 def read_row_groups(
     source: ParquetSource, row_groups: range, request: ReadRequest
 ) -> Iterator[pa.RecordBatch]:
-    stored, largest = source.stored, max(source.row_groups, default=(0, 0))
+    stored = source.stored
+    largest = max(source.row_groups, default=(0, 0))
     n_rows = sum(source.row_groups[place][0] for place in row_groups)
     with reading(stored), ExitStack() as stack:
-        fetch_ahead, buffer_size = False, 1 << 14
+        fetch_ahead = False
+        buffer_size = 1 << 14
         if stored.stat.size <= _SMALL_FILE_BYTES:
             contents = stored.store.read_end(stored.path, stored.stat.size, stored.stat.size)
-            handle, buffer_size = pa.BufferReader(contents), 0
+            handle = pa.BufferReader(contents)
+            buffer_size = 0
         elif stored.store.remote:
             handle = stack.enter_context(stored.store.open(stored.path))
-            fetch_ahead, buffer_size = largest[1] < _PREFETCH_BYTES, 1 << 21
+            fetch_ahead = largest[1] < PREFETCH_BYTES
+            buffer_size = 1 << 21
         else:
             handle = stack.enter_context(pa.OSFile(stored.path))
-            if _by_column(largest[0], request) and not request.unsized:
+            if decodes_by_column(largest[0], request) and not request.unsized:
                 buffer_size = 0  # each column in one read
         parquet = open_parquet(
             handle,
@@ -70,7 +68,7 @@ def read_row_groups(
         if n_rows <= _PROBED_ROWS:
             whole = parquet.read_row_groups(row_groups, request.columns, use_threads=False)
             yield from whole.to_batches(request.batch_rows)
-        elif _by_column(largest[0], request):
+        elif decodes_by_column(largest[0], request):
             for place in row_groups:
                 yield from _read_by_column(parquet, place, request, fetch_ahead)
         else:
@@ -83,7 +81,7 @@ def read_row_groups(
 
 def _batch_rows(parquet: pq.ParquetFile, row_group: int, request: ReadRequest) -> int:
     """Footers do not give the decoded size of text, so the first rows are measured."""
-    batch_rows = min(request.batch_rows, _STREAMED_ROWS)
+    batch_rows = min(request.batch_rows, STREAMED_ROWS)
     if request.unsized:
         for first in parquet.iter_batches(256, [row_group], request.unsized, use_threads=False):
             return min(batch_rows, max(BATCH_BYTES * len(first) // max(first.nbytes, 1), 16))
@@ -106,7 +104,8 @@ def _read_by_column(
     if not request.unsized:
         yield from table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
         return
-    batch_rows, start = _batch_rows(parquet, row_group, request), 0
+    batch_rows = _batch_rows(parquet, row_group, request)
+    start = 0
     for batch in parquet.iter_batches(batch_rows, [row_group], request.unsized, request.threads):
         arrays = [*table[start : start + len(batch)].columns, *batch.columns]
         yield from pa.Table.from_arrays(arrays, [*columns, *batch.schema.names]).to_batches()
@@ -121,14 +120,17 @@ def coalesced(batches: Iterable[pa.RecordBatch], batch_rows: int) -> Iterator[pa
     def flush() -> pa.RecordBatch:
         nonlocal run, n_rows, n_bytes
         joined = run[0] if len(run) == 1 else one_batch(pa.Table.from_batches(run))
-        run, n_rows, n_bytes = [], 0, 0
+        run = []
+        n_rows = 0
+        n_bytes = 0
         return joined
 
     for batch in filter(len, batches):
         if run and (n_rows + len(batch) > batch_rows or batch.schema != run[0].schema):
             yield flush()
         run.append(batch)
-        n_rows, n_bytes = n_rows + len(batch), n_bytes + batch.get_total_buffer_size()
+        n_rows = n_rows + len(batch)
+        n_bytes = n_bytes + batch.get_total_buffer_size()
         del batch  # see `Reader.batches`
         if 2 * n_rows >= batch_rows or 2 * n_bytes > BATCH_BYTES:
             yield flush()

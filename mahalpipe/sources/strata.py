@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.model.fitted import Key
+from mahalpipe.model.strata import Stratum
 from mahalpipe.sources.arrow import numbers, to_arrow
 from mahalpipe.sources.null_codes import without_codes
 from mahalpipe.stats.arrays import Ints
@@ -19,9 +19,11 @@ def encode(array: pa.Array, null_codes: list[str]) -> Encoded:
     if array.null_count == len(array):
         return [None], np.zeros(len(array), np.intp)
     coded = _dictionary_coded(array.storage if isinstance(array, pa.ExtensionArray) else array)
-    texts, indices = _texts(without_codes(coded.dictionary, null_codes)), coded.indices
+    texts = _texts(without_codes(coded.dictionary, null_codes))
+    indices = coded.indices
     if indices.null_count:
-        indices, texts = indices.cast(pa.int64()), [*texts, None]
+        indices = indices.cast(pa.int64())
+        texts = [*texts, None]
     codes = numbers(indices, null=len(texts) - 1).astype(np.intp, copy=False)
     if texts.count(None) > 1 or pa.types.is_floating(array.type):
         places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
@@ -29,18 +31,19 @@ def encode(array: pa.Array, null_codes: list[str]) -> Encoded:
     return texts, codes
 
 
-def combine(columns: list[Encoded]) -> tuple[list[Key], Ints]:
+def combine(columns: list[Encoded]) -> tuple[list[Stratum], Ints]:
     (texts, codes), *others = columns
-    keys: list[Key] = [(text,) for text in texts]
+    strata: list[Stratum] = [(text,) for text in texts]
     for texts, inner in others:
-        if len(keys) == 1 or len(texts) == 1:
-            keys, codes = [(*key, text) for key in keys for text in texts], codes + inner
+        if len(strata) == 1 or len(texts) == 1:
+            strata = [(*stratum, text) for stratum in strata for text in texts]
+            codes = codes + inner
         else:
             pairs = to_arrow(codes * len(texts) + inner).dictionary_encode()
             found = (divmod(pair, len(texts)) for pair in pairs.dictionary.to_pylist())
-            keys = [(*keys[outer], texts[place]) for outer, place in found]
+            strata = [(*strata[outer], texts[place]) for outer, place in found]
             codes = numbers(pairs.indices).astype(np.intp)
-    return keys, codes
+    return strata, codes
 
 
 def _texts(values: pa.Array) -> list[str | None]:
@@ -62,7 +65,7 @@ def _texts(values: pa.Array) -> list[str | None]:
 def _float_text(value: float) -> str | None:
     if value.is_integer():  # pandas stores whole numbers as floats once one is missing
         return str(int(value))
-    single = np.float32(value)  # 0.1 is one key as a float32, widened or not, and as a float64
+    single = np.float32(value)  # 0.1 is one stratum as a float32, widened or not, and as a float64
     return None if value != value else str(single if float(single) == value else value)
 
 

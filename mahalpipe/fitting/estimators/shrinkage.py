@@ -1,31 +1,32 @@
-"""Ledoit-Wolf shrinkage of the correlation matrix. Its fourth moment takes one more pass."""
+"""Shrinking the correlation matrix toward the identity, with the variances kept."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from mahalpipe.fitting.estimators import Estimate, sample_estimate
-from mahalpipe.fitting.rows import Selection
+from mahalpipe.fitting.estimator import Estimate, Estimator, sample_estimate
 from mahalpipe.fitting.training import Training
+from mahalpipe.sources.selection import Selection
 from mahalpipe.stats.arrays import Floats, centred, diagonals, ratio, select, spans
-from mahalpipe.stats.shrinkage import ledoit_wolf_intensity, shrunk
+from mahalpipe.stats.shrinkage import ledoit_wolf_intensity, oas_intensity, shrunk
 
 
 @dataclass(frozen=True, eq=False)
 class _Sums:
+    """Sums over rows."""
+
     values: Floats  # of |z|^4, one per covariance
 
     def merge(self, other: "_Sums") -> "_Sums":
         return _Sums(self.values + other.values)
 
 
-def estimate(training: Training) -> Estimate:
+def _ledoit_wolf(training: Training) -> Estimate:
     sample = sample_estimate(training)
     count = np.append(sample.count, sample.count.sum())[: len(sample.covariance)]
     precision = ratio(1.0, diagonals(sample.covariance) * (sample.dof / count)[:, None])
     sums = training.sweep("Shrinking", partial(_fourth_powers, sample.mean, precision))
-    assert sums is not None
     intensity = ledoit_wolf_intensity(sample.covariance, count, sums.values / count)
     return replace(sample, covariance=shrunk(sample.covariance, intensity))
 
@@ -44,3 +45,13 @@ def _fourth_powers(mean: Floats, precision: Floats, rows: Selection) -> _Sums:
     weights = 1.0 if rows.weights is None else rows.weights
     sums = np.bincount(rows.codes, weights * own**2, len(mean)) if len(mean) > 1 else np.zeros(0)
     return _Sums(np.append(sums, (weights * pooled**2).sum()))
+
+
+def _oas(training: Training) -> Estimate:
+    sample = sample_estimate(training)
+    intensity = oas_intensity(sample.covariance, sample.dof + 1)
+    return replace(sample, covariance=shrunk(sample.covariance, intensity))
+
+
+LEDOIT_WOLF = Estimator(_ledoit_wolf, passes=("shrink",))
+OAS = Estimator(_oas)

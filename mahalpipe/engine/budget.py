@@ -1,0 +1,155 @@
+"""All the memory arithmetic: what each pass is projected to hold, and how many units fit at once.
+
+The terms are upper estimates, and `tests/test_memory.py` measures their sums.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from mahalpipe.errors import JobError
+from mahalpipe.job.schema import EngineSettings
+from mahalpipe.sources.batches import Reader
+from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.files import parquet
+from mahalpipe.sources.units import FileUnit, Unit
+from mahalpipe.stats.arrays import TILE_ROWS
+
+FLOAT_BYTES = 8
+PROCESS_BYTES = 170_000_000  # the interpreter with our libraries loaded, before any data
+CONVERSION_BYTES = 200_000_000  # one text file on its way to Parquet
+_SHARE_OF_MACHINE = 0.8
+
+# Copies of a stratum's matrix that are alive at once: partial merges, covariances and factors.
+FITTING_COPIES = 12
+SWEEPING_COPIES = 6
+SCORING_COPIES = 4
+_STRATUM_OVERHEAD_BYTES = 400  # its values as Python objects
+
+_BYTES_PER_RANKED_ROW = 160  # under `top`, through the merges that wait on each other
+_WORKING_COLUMNS = 4  # of a batch: distances, p-values, codes and flags
+_COPIES_OF_ADDED_COLUMN = 2  # as computed, and as encoded
+_TILE_COPIES = 3  # centred, whitened and packed
+_UNIT_MATRICES = 6  # a batch's products, and the sums that they join
+_TEXT_BATCHES = 7  # as read, joined, filtered and encoded
+_TEXT_EXPANSION = 4  # of a row group's stored size, once dictionaries are undone
+
+_SEARCH_BYTES = 110_000_000
+_SEARCH_MATRICES = 400
+_SEARCH_BYTES_PER_VALUE = 150
+_KERNEL_COPIES = 12
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The memory that a pass asks for."""
+
+    unit_bytes: int = 0  # for each unit that is running
+    shared_bytes: int = 0  # in each process, for the model and the like
+    driver_bytes: int = 0  # for work between passes, which the allocator may hold on to
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """What a pass is given."""
+
+    at_once: int  # units, per worker on a cluster
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory that a run may use."""
+
+    settings: EngineSettings
+
+    @property
+    def limit_bytes(self) -> int:
+        return self.settings.memory_bytes or int(_SHARE_OF_MACHINE * _machine_bytes())
+
+    def allot(self, demand: Demand, wanted: int) -> Allotment:
+        """As many of the `wanted` units at once as fit. Raises unless one does."""
+        process_bytes = PROCESS_BYTES + demand.shared_bytes
+        fixed_bytes = process_bytes + demand.driver_bytes
+        each_bytes = demand.unit_bytes
+        if self.settings.scheduler == "processes":
+            each_bytes += process_bytes
+        fitting = (self.limit_bytes - fixed_bytes) // max(each_bytes, 1)
+        if fitting < 1:
+            raise self._too_little(fixed_bytes + each_bytes)
+        at_once = min(fitting, wanted)
+        return Allotment(at_once, fixed_bytes + at_once * each_bytes)
+
+    def most_strata(self, n_features: int, unit_bytes: int) -> int:
+        """How many groups or classes a fit can hold."""
+        spare_bytes = self.limit_bytes - PROCESS_BYTES - unit_bytes
+        return max(spare_bytes // strata_bytes(1, n_features, FITTING_COPIES), 1)
+
+    def _too_little(self, needed_bytes: int) -> JobError:
+        limit = f"`engine.memory` is {self.settings.memory}. Raise it"
+        if self.settings.memory is None:
+            limit = f"this machine can spare {self.limit_bytes / 1e6:,.0f} MB. Use a larger one"
+        return JobError(
+            f"With one unit at a time, this job needs about {needed_bytes / 1e6:,.0f} MB, but "
+            f"{limit}, or use fewer features, groups or carried columns."
+        )
+
+
+@cache
+def _machine_bytes() -> int:
+    import psutil
+
+    return int(psutil.virtual_memory().total)
+
+
+def strata_bytes(n_strata: int, n_features: int, copies: int) -> int:
+    matrix_bytes = FLOAT_BYTES * n_features * (n_features + 1)
+    return n_strata * (copies * matrix_bytes + _STRATUM_OVERHEAD_BYTES)
+
+
+def ranking_bytes(n_ranked: int) -> int:
+    return _BYTES_PER_RANKED_ROW * n_ranked
+
+
+def search_bytes(n_rows: int, n_features: int) -> int:
+    """For a search or a solver that works on a sample in memory."""
+    full_bytes = _SEARCH_BYTES + _SEARCH_MATRICES * FLOAT_BYTES * n_features**2
+    return min(full_bytes, _SEARCH_BYTES_PER_VALUE * n_rows * (n_features + _WORKING_COLUMNS))
+
+
+def kernel_bytes(n_rows: int, n_landmarks: int) -> int:
+    return _KERNEL_COPIES * FLOAT_BYTES * n_rows * n_landmarks
+
+
+def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -> int:
+    """The peak of one running unit."""
+    request = reader.request
+    n_features = len(reader.features)
+    files = [unit for unit in dataset.units if isinstance(unit, FileUnit)]
+    sources = {id(piece.source): piece.source for unit in files for piece in unit.pieces}.values()
+    row_groups = (group for source in sources for group in source.row_groups)
+    group_rows, group_bytes = max(row_groups, default=(0, 0))
+    batch_rows = min(request.batch_rows, max((unit.n_rows for unit in dataset.units), default=0))
+
+    decoding_bytes = _decoding_bytes(group_rows, batch_rows, request)
+    fetched_bytes = 0
+    if any(source.stored.store.remote for source in sources):
+        fetched_bytes = 2 * min(group_bytes, parquet.PREFETCH_BYTES)
+    filtered_columns = len(request.columns) if reader.where else 0
+    batch_columns = filtered_columns + _COPIES_OF_ADDED_COLUMN * added_columns + _WORKING_COLUMNS
+    batch_bytes = FLOAT_BYTES * batch_rows * batch_columns
+    tile_bytes = FLOAT_BYTES * n_features * _TILE_COPIES * min(batch_rows, TILE_ROWS)
+    matrix_bytes = FLOAT_BYTES * _UNIT_MATRICES * n_features**2
+    text_bytes = 0
+    if request.unsized:
+        text_bytes = min(_TEXT_BATCHES * parquet.BATCH_BYTES, _TEXT_EXPANSION * group_bytes)
+    return decoding_bytes + fetched_bytes + batch_bytes + tile_bytes + matrix_bytes + text_bytes
+
+
+def _decoding_bytes(group_rows: int, batch_rows: int, request: parquet.ReadRequest) -> int:
+    """What decoding a row group holds, the batch in hand included."""
+    n_columns = len(request.columns)
+    reader_bytes = min(parquet.READER_BYTES, 4 * FLOAT_BYTES * group_rows)
+    if parquet.decodes_by_column(group_rows, request):
+        column_bytes = FLOAT_BYTES * group_rows * n_columns
+        return column_bytes + 2 * parquet.READER_BYTES + len(request.unsized) * reader_bytes
+    return n_columns * (reader_bytes + 2 * FLOAT_BYTES * min(batch_rows, parquet.STREAMED_ROWS))
