@@ -2,10 +2,12 @@
 input: ../data/breast_cancer
 features: ["mean_*", "*_error", "worst_*"]
 model:
+  estimator: sample
   pca: 2
 classify:
   label: diagnosis
   method: svm
+  priors: proportional
   svm: {kernel: linear, c: 1.0, standardize: false}
 output:
   path: ../out/cancer_svm

@@ -126,7 +126,7 @@ def _union_decoder(members: list[Any]) -> _Decoder:
 
 
 def _array_decoder(scalar: Any) -> _Decoder:
-    dtype = np.int64 if get_origin(scalar) is np.integer else scalar
+    dtype = {np.integer: np.int64, np.floating: np.float64}.get(get_origin(scalar), scalar)
 
     def decode(tree: Any, find: FindArray | None) -> np.ndarray:
         return find(tree) if find and isinstance(tree, dict) else np.array(tree, dtype)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 import mahalpipe
 from mahalpipe.job.schema import Extra
-from mahalpipe.model.distances import Note
+from mahalpipe.model.scores import Note
 
 from support import ROOT, Site, cli, gaussian, read_scores, table
 

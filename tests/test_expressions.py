@@ -114,6 +114,33 @@ def test_a_time_with_no_zone_is_on_the_clock_of_the_column(zone):
     assert chosen("extract(hour FROM t) = 5", t=instants) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "where",
+    [
+        *("mod(big, 2) = 1", "abs(big) = 1152921504606846977", "abs(f) <= 0.3", "-f >= -0.3"),
+        *("coalesce(f, 0) <= 0.3", "round(f, 1) = 0.3", "p % 0.1 = 0", "abs(p) * 3 = 0.9"),
+        *("concat('k', abs(load)) = 'k3'", "mod(load, 2)::text = '1'", "load = 3", "set = 'a'"),
+        *("TRY_CAST(v AS DOUBLE) = 1.5", "st.p = 2", "d + INTERVAL '1 month' = '2026-02-02'"),
+        *("hm::time > TIME '12:00:00'", "load = ANY(l)", "(load = 3) XOR false", "v >= '1.2.3'"),
+        *("abs(load) & 1 = 1", "strftime(d, '%d') = '02'"),
+    ],
+)
+def test_functions_keep_types_and_digits(where):
+    columns = {
+        "big": [2**60, 2**60 + 1],
+        "f": np.float32([0.4, 0.3]),
+        "p": [Decimal("0.15"), Decimal("0.30")],
+        "load": [2, 3],
+        "set": ["b", "a"],
+        "v": ["1.2.1", "1.5"],
+        "st": [{"p": 1}, {"p": 2}],
+        "d": DAYS[:2],
+        "hm": ["08:00", "13:30"],
+        "l": [[1], [3]],
+    }
+    assert chosen(where, **columns) == [1]
+
+
 def test_long_and_wide_conditions_work():
     texts = {f"c{n}": ["1", "02"] for n in range(12)}
     assert chosen(" AND ".join(f"{name} > 1" for name in texts), **texts) == [1]

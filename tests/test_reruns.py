@@ -445,3 +445,25 @@ class ChangingLake(RuleBasedStateMachine):
 
 TestChangingLake = ChangingLake.TestCase
 TestChangingLake.settings = settings(max_examples=15, stateful_step_count=12)
+
+
+def test_stages_out_of_turn_lose_nothing_and_mislead_no_later_run(site):
+    add_day(site, 1)
+    expected = site.result()
+    job = mahalpipe.load_job(site.job())
+    other = mahalpipe.fit(site.input, features=["x", "y"]).fitted
+
+    def call(stage, *given):
+        with stages.workspace_for(job) as workspace:
+            return stage(*given, workspace)
+
+    plan = call(stages.plan, job, "run", True)
+    staged = call(stages.score, plan, other)
+    with pytest.raises(mahalpipe.JobError, match="another model's"):
+        call(stages.publish, plan, call(stages.fit, plan), staged)
+    site.run()  # it has nothing to do, and clears the staging folder
+    with pytest.raises(mahalpipe.RunError, match="Another run"):
+        call(stages.publish, plan, other, staged)
+    assert site.scores() == expected
+    call(stages.publish, plan, other, call(stages.score, plan, other))
+    assert site.result() == expected

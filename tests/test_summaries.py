@@ -4,7 +4,7 @@ import copy
 import importlib
 import inspect
 import pkgutil
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -18,6 +18,7 @@ from mahalpipe.encoding import digest, seal, unseal
 from mahalpipe.engine.passes import Mergeable, Parts
 from mahalpipe.fitting.classifiers import _Readings
 from mahalpipe.fitting.estimators.shrinkage import _Sums
+from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.survey import StrataLimit, Survey
 from mahalpipe.scoring.staging import Finished, Outcome
 from mahalpipe.scoring.tally import SAMPLE_ROWS, Tally, farthest
@@ -34,6 +35,11 @@ CODES = np.random.default_rng(1).integers(0, 4, N_ROWS)
 DRAWS = np.random.default_rng(2).random(N_ROWS)
 
 
+def sample(at):
+    whole = Sample(1.0, ROWS[at].T, CODES[at], DRAWS[at], DRAWS[at], np.array([at, at]))
+    return whole.thinned(0.5)
+
+
 def survey(at):
     present = list(dict.fromkeys(CODES[at].tolist()))
     if not present:
@@ -42,8 +48,9 @@ def survey(at):
     return Survey(
         [(str(code),) for code in present],
         Moments.from_groups(ROWS[at].T, codes, len(present)),
-        len(at),
-        len(at),
+        np.bincount(codes) * 1.0,
+        replace(sample(at), codes=codes[DRAWS[at] < 0.5]),
+        *[len(at)] * 3,
         np.full(3, len(at)),
         np.array([ROWS[at].min(axis=0), ROWS[at].max(axis=0)]),
     )
@@ -56,7 +63,13 @@ def tally(at):
     priorities = np.sort(priorities)[:SAMPLE_ROWS]
     leaders = farthest([{"mahalanobis": ROWS[row, 0]} for row in at], 20)
     checksum = sum(2**63 + int(row) for row in at) % 2**64
-    return Tally(*[counts] * 5, np.tile(priorities, (6, 1)), leaders, checksum)
+    return Tally(
+        *[counts] * 5,
+        PValueCounts.from_p_values(0.3, DRAWS[at], 3),
+        np.tile(priorities, (6, 1)),
+        leaders,
+        checksum,
+    )
 
 
 def reading(at):
@@ -70,6 +83,7 @@ SUMMARIES = {
     Top: lambda at: Top.from_scores(9, CODES[at] * 1.0, at),
     PValueCounts: lambda at: PValueCounts.from_p_values(0.3, DRAWS[at]),
     Parts: lambda at: Parts(tuple(at)),
+    Sample: sample,
     Survey: survey,
     Tally: tally,
     Outcome: lambda at: Outcome([Finished(row, [], []) for row in at], tally(at)),

@@ -13,11 +13,11 @@ from mahalpipe.api.inputs import opened
 from mahalpipe.engine import Engine
 from mahalpipe.engine.passes import Parts, run_pass
 from mahalpipe.errors import UserError
-from mahalpipe.fitting.training import Training, TrainingRows
+from mahalpipe.fitting.rows import Passes, TrainingRows
+from mahalpipe.fitting.training import Training
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.model.law import Law
 from mahalpipe.scoring import columns as output_columns
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.sources.batches import Batch
@@ -54,22 +54,25 @@ def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[st
 
 
 def _recognising(model: FittedModel, dataset: Dataset[Unit], engine: Engine) -> FittedModel:
-    """The model, told that these are the very rows that it was fitted on if they have its counts
-    and means. The exact law needs to know."""
+    """The model, told that these are the very rows that it was fitted on if they have the same
+    number and mean. The law of a large fit may need to know, and cannot tell by itself."""
     provenance = model.provenance
-    if dataset.n_rows != provenance.rows_total or not Law.of(model).exact.any():
+    must_be_told = model.law.tells_fitted_rows_apart and not model.law.recognises_rows
+    if (
+        dataset.n_rows != provenance.rows_total
+        or provenance.survey_mean is None
+        or not must_be_told
+    ):
         return model
     try:
         filtered = dataset.filtered_by(provenance.where, "train")
         rows = TrainingRows.make(filtered, model.features, model.spec, refuse_missing=False)
-        found = Training.start(rows, engine).moments
+        found = Training.start(rows, Passes(engine), uses_gaps=True).survey_mean
     except UserError:  # such as a missing label column: then they are other rows
         return model
-    gaussians = model.gaussians
-    same = np.array_equal(found.count, gaussians.count) and np.allclose(
-        found.mean, gaussians.mean, rtol=1e-14, atol=1e-9 * gaussians.factor.sd
-    )
-    if not same:
+    if not np.allclose(
+        found, provenance.survey_mean, rtol=1e-13, atol=1e-9 * model.overall.factor.sd[0]
+    ):
         return model
     identities = tuple(piece.identity for unit in dataset.units for piece in unit.pieces)
     return replace(model, provenance=replace(provenance, identities=identities))

@@ -17,7 +17,7 @@ from mahalpipe.errors import JobError
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.models import fit_model
 from mahalpipe.fitting.plan import FitPlan
-from mahalpipe.fitting.training import TrainingRows
+from mahalpipe.fitting.rows import TrainingRows
 from mahalpipe.job import Settings
 from mahalpipe.model.adoption import adopted
 from mahalpipe.model.compare import compare_models
@@ -167,6 +167,8 @@ class Model:
     def _adopted(self, data: Any, sections: dict[str, Any]) -> tuple[Settings, FittedModel]:
         for name, earlier in self._sections.items():
             sections[name] = {**earlier, **(sections.get(name) or {})}
+        if sections.get("classify") and self.fitted.strata.label:
+            sections["classify"] = {"label": self.fitted.strata.label, **sections["classify"]}
         sections["model"] = {**(sections.get("model") or {}), "path": "/"}  # as for a saved model
         job = settings_for(data, sections)
         return job, adopted(self.fitted, job, "the model", borrowed=True)

@@ -81,7 +81,10 @@ def check_lines(found: Result) -> Iterator[str]:
             ),
             ("Rows", rows),
             ("Features", f"{len(found['features']):,}: {listed(found['features'])}"),
-            ("Passes", ", ".join(found["passes"])),
+            (
+                "Passes",
+                ", ".join(found["passes"]) + ", if nothing is up to date" * any(current.values()),
+            ),
             ("Memory", f"about {found['projected_memory_bytes'] / 1e6:,.0f} MB at the peak"),
             ("Model", "up to date" if current["model"] else "to be fitted"),
             (
@@ -111,17 +114,33 @@ def comparison_lines(found: Result) -> Iterator[str]:
     t_squared, p_value = (number(found["hotelling"][key]) for key in ("t_squared", "p_value"))
     yield f"Mahalanobis distance between the means  {number(found['mahalanobis'])}"
     yield f"Hotelling's T-squared                   {t_squared}, p = {p_value}"
+    spread = found["spread"]
+    yield (
+        f"Box's M, for a change of spread         {number(spread['box_m'])}, p = "
+        f"{number(spread['p_value'])}; most in {spread['feature']}"
+    )
     yield f"Bhattacharyya distance                  {number(found['bhattacharyya'])}"
     rows = [
         [
             each["feature"],
-            *(number(each[key]) for key in ("first_mean", "second_mean", "shift", "share")),
+            *(
+                number(each[key])
+                for key in ("first_mean", "second_mean", "shift", "share", "sd_ratio")
+            ),
         ]
         for each in found["features"]
     ]
-    yield from _table(["feature", "first mean", "second mean", "shift in sd", "share"], rows)
+    yield from _table(
+        ["feature", "first mean", "second mean", "shift in sd", "share", "sd ratio"], rows
+    )
     if rows := [
-        [each["group"], number(each["mahalanobis"]), number(each["p_value"]), each["features"][0]]
+        [
+            each["group"],
+            number(each["mahalanobis"]),
+            number(each["p_value"]),
+            each["features"][0],
+            number(each["spread"]["p_value"]),
+        ]
         for each in found["groups"]
     ]:
-        yield from _table(["group", "distance", "p", "moved most"], rows)
+        yield from _table(["group", "distance", "p", "moved most", "p of spread"], rows)

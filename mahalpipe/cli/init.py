@@ -38,10 +38,9 @@ features:
 
 outliers:
   alpha: 0.01            # or one of: top: 100 | fdr: 0.05 | distance: 4.5
-  # p_values: empirical  # for data that is not Gaussian
 
 model:
-  estimator: {estimator}      # mcd resists clusters of bad rows
+  estimator: auto        # mcd resists clusters of bad rows
 
 # group_by: [machine]    # one model per group
 # classify: {{label: {label}, holdout: 0.2}}
@@ -96,7 +95,6 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
         path=_quoted(path),
         stated="".join(f"\n  {key}: {json.dumps(value)}" for key, value in stated.items()),
         features="\n".join(lines),
-        estimator="sample" if n_complete > len(features) + 1 else "oas   ",
         label=_quoted(next(filter(_LABELS.fullmatch, dataset.catalog.names), "state")),
         output=_quoted(output.as_posix()),
         prefix="\n  prefix: new_" * bool(taken),

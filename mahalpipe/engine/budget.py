@@ -33,6 +33,9 @@ _UNIT_MATRICES = 6  # a batch's products, and the sums that they join
 _TEXT_BATCHES = 7  # as read, joined, filtered and encoded
 _TEXT_EXPANSION = 4  # of a row group's stored size, once dictionaries are undone
 
+_SAMPLE_COPIES = 3  # while two halves are merged, or blocks of it are refitted
+_SAMPLE_COLUMNS = 5  # besides the features
+
 _SEARCH_BYTES = 110_000_000
 _SEARCH_MATRICES = 400
 _SEARCH_BYTES_PER_VALUE = 150
@@ -108,6 +111,10 @@ def strata_bytes(n_strata: int, n_features: int, copies: int) -> int:
 
 def ranking_bytes(n_ranked: int) -> int:
     return _BYTES_PER_RANKED_ROW * n_ranked
+
+
+def sample_bytes(n_rows: int, n_features: int) -> int:
+    return _SAMPLE_COPIES * FLOAT_BYTES * n_rows * (n_features + _SAMPLE_COLUMNS)
 
 
 def search_bytes(n_rows: int, n_features: int) -> int:

@@ -130,10 +130,11 @@ def svm_classifier(
     size = RBF_SAMPLE_ROWS
     if settings.kernel == "linear":
         size = max(50 * width, min(20_000, 200_000 // len(svm.positives(n_classes))))
-    sample = training.sample(size, per_class=True)
+    # A rare class is drawn more densely than a common one.
+    sample = training.draw(size * np.maximum(count / count.sum(), 1 / (5 * n_classes)))
     rows = np.empty((width, len(sample.codes)))
     examples = inputs.examples(sample.values, sample.codes, sample.weights, rows)
-    solve = partial(training.engine.map_here, HingeProblem.solve)
+    solve = partial(training.passes.engine.map_here, HingeProblem.solve)
     seed = training.seed
     whole = bool((sample.chances == 1).all())
 
@@ -146,11 +147,11 @@ def svm_classifier(
         basis = nystrom.feature_map(landmarks, gamma)
         features = np.vstack([basis @ nystrom.rbf_kernel(landmarks, rows[:-1], gamma), rows[-1:]])
         # The sample stands alone, at its own size: scaled up to the whole, it would be overfitted.
-        cost = examples.cost * (1.0 if whole else len(sample.codes) / training.survey.n_fitted)
+        cost = examples.cost * (1.0 if whole else len(sample.codes) / training.n_fitted)
         solution = svm.solve_in_memory(
             replace(examples, rows=features, cost=cost), n_classes, solve
         )
-        weights = solution.planes[:, :-1] @ basis
+        weights: Floats = solution.planes[:, :-1] @ basis
     else:
 
         def read_all(probes: list[svm.Probe]) -> list[svm.Reading]:

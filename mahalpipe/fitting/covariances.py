@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from mahalpipe.errors import DataError
+from mahalpipe.fitting.calibration import Measurer
 from mahalpipe.fitting.estimator import Estimate, Estimator
 from mahalpipe.fitting.training import Training
-from mahalpipe.stats.arrays import Mask
+from mahalpipe.stats.arrays import Mask, ratio
 from mahalpipe.stats.gaussians import Gaussians
+from mahalpipe.stats.pooling import Sharpness
 
 
 def pooled_gaussians(estimate: Estimate) -> Gaussians:
@@ -27,6 +29,8 @@ def _gaussians(estimate: Estimate, matrices: slice | np.ndarray) -> Gaussians:
 def group_gaussians(estimate: Estimate) -> tuple[Gaussians, Mask]:
     """Also which groups are too small for a covariance of their own, and borrow the pooled one."""
     n_groups, n_features = estimate.mean.shape
+    if estimate.small is not None:
+        return _gaussians(estimate, slice(-1)), estimate.small
     small = estimate.count < n_features + 2
     return _gaussians(estimate, np.where(small, -1, np.arange(n_groups))), small
 
@@ -50,15 +54,16 @@ def require_enough_rows(training: Training, pooled: Gaussians, estimator: Estima
     rank = pooled.factor.rank[0]
     n_groups, n_features = pooled.mean.shape
     within = f" in {n_groups:,} groups or classes" * (n_groups > 1)
-    needs_rows = estimator.needs_rows and pooled.dof[0] <= rank
+    needs_rows = bool(estimator.needs_rows and not estimator.robust and pooled.dof[0] <= rank)
     if needs_rows or not (rank or pooled.dof[0]):
+        needed = n_groups + (n_features + 1 if needs_rows else 1)
         weighed = " by weight" * bool(training.rows.selector.weights)
-        advice = "Add rows, use fewer features, or set `model.estimator: oas`"
-        if n_rows < training.survey.n_fitted:
+        advice = "Add rows" + ", use fewer features, or set `model.estimator: auto`" * needs_rows
+        if n_rows < training.n_fitted:
             advice = "A weight counts rows, so scale the weights up to a mean of 1"
         raise DataError(
-            f"{training.title} has too few rows: {n_rows:,.10g} complete{weighed}{within}, but "
-            f"{n_features} features need at least {n_features + n_groups + 1:,}. {advice}."
+            f"{training.title} has too few rows: {n_rows:,.10g}{weighed}{within}, but "
+            f"{n_features} features need at least {needed:,}. {advice}."
         )
     if not rank:
         raise DataError(
@@ -72,7 +77,10 @@ def rank_warnings(training: Training, gaussians: Gaussians) -> Iterator[str]:
     factor = gaussians.factor
     if factor.kept.all():
         return
-    faults = {"constant": factor.sd == 0, "linearly dependent": factor.dependent_features()}
+    faults = {
+        "constant": (factor.sd == 0) & ~training.unseen_features,
+        "linearly dependent": factor.dependent_features(),
+    }
     for fault, features in faults.items():
         if (affected := features.any(axis=1)).any():
             each = " within each group or class" * (len(gaussians.mean) > 1)
@@ -81,5 +89,40 @@ def rank_warnings(training: Training, gaussians: Gaussians) -> Iterator[str]:
                 f"Features that are {fault}{place}: "
                 f"{training.listed_features(features.any(axis=0))}. The rank falls to "
                 f"{factor.rank[affected].max()} of {features.shape[1]}, and a row that departs "
-                "from this is infinitely far away (`breaks_constraint`)."
+                "from this is noted as `breaks_constraint`."
             )
+
+
+def measurer(
+    training: Training, estimator: Estimator, estimate: Estimate, method: str | None
+) -> tuple[Measurer, Mask | None]:
+    """The Gaussians that rows are measured against, and which strata lean on the pooled one."""
+    gaussians = pooled_gaussians(estimate)
+    require_enough_rows(training, gaussians, estimator)
+    small = None
+    sharpness = None
+    own = len(training.strata) > 1 and method in (None, "maximum_likelihood")
+    if own:
+        gaussians, small = class_gaussians(estimate) if method else group_gaussians(estimate)
+        sharpness = estimate.sharpness
+    gaussians = replace(
+        gaussians, slack=np.where(training.unseen_features, np.inf, gaussians.slack)
+    )
+    moments = training.moments
+    equal_weights = np.allclose(moments.n_effective, moments.count)
+    trusted = estimator.exact_law and equal_weights and not estimate.regularised
+    if estimate.regularised or not (estimator.exact_law or estimator.needs_rows):
+        sharpness = None
+    elif sharpness is None:
+        dof = gaussians.dof * (
+            ratio(moments.n_effective, moments.count)
+            if own
+            else moments.n_effective.sum() / moments.count.sum()
+        )
+        # A covariance needs both of its features in a row.
+        sharpness = Sharpness(
+            *np.broadcast_arrays(
+                dof * training.share_present**2, dof, np.ones(len(gaussians.count))
+            )
+        )
+    return Measurer(gaussians, sharpness, trusted, own and estimator.follows_spread), small

@@ -5,8 +5,8 @@ from typing import Any
 
 from mahalpipe.engine import Engine
 from mahalpipe.engine.passes import run_pass
-from mahalpipe.fitting.training import TrainingRows
-from mahalpipe.model.distances import score_rows
+from mahalpipe.fitting.rows import TrainingRows
+from mahalpipe.model.distances import score_rows, without_no_data
 from mahalpipe.model.evaluation import confusion_counts, evaluation
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.sources.batches import Batch
@@ -27,8 +27,12 @@ def evaluate_on(rows: TrainingRows, engine: Engine, model: FittedModel) -> dict[
 def _confusion(
     selector: Selector, model: FittedModel, held_out: bool, batch: Batch
 ) -> Counts | None:
-    rows = selector.select(batch, held_out)
+    candidates = selector.candidates(batch, held_out)
+    rows = candidates.selection(None)
     if not len(rows):
         return None
-    true = model.strata.codes_of(rows.strata)[rows.codes]
-    return confusion_counts(true, score_rows(model, rows.columns).codes, len(model.strata))
+    true = model.strata.codes_of(candidates.strata)[rows.codes]
+    scores = score_rows(model, without_no_data(model, rows.columns))
+    if not scores.scored.any():
+        return None
+    return confusion_counts(true[scores.scored], scores.codes[scores.scored], len(model.strata))

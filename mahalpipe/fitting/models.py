@@ -1,45 +1,56 @@
 """The fit: from a plan to a model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from mahalpipe.cache import Cache
 from mahalpipe.engine import Engine
-from mahalpipe.engine.passes import Parts
-from mahalpipe.errors import DataError, JobError
+from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.fitting import classifiers, covariances
+from mahalpipe.fitting.calibration import Measurer, calibrate
+from mahalpipe.fitting.cleaning import Cleaned, cleaned
 from mahalpipe.fitting.estimator import Estimate
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.plan import FitPlan
-from mahalpipe.fitting.training import Training, draw
+from mahalpipe.fitting.rows import Passes
+from mahalpipe.fitting.training import Training
 from mahalpipe.job.schema import PcaSettings
-from mahalpipe.model.distances import score_rows
 from mahalpipe.model.fitted import FittedModel, Provenance
-from mahalpipe.model.law import Law
 from mahalpipe.model.strata import WHOLE, Strata
 from mahalpipe.sources.dataset import file_names
-from mahalpipe.sources.selection import Selection
+from mahalpipe.sources.null_codes import is_numeric_code
 from mahalpipe.sources.units import FileUnit
-from mahalpipe.stats.arrays import Floats, Mask, diagonals
+from mahalpipe.stats.arrays import Mask, diagonals
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.pca import Pca
-from mahalpipe.stats.sampling import repeated
 
 
 def fit_model(plan: FitPlan, engine: Engine, cache: Cache | None = None) -> FittedModel:
     if plan.stated and not plan.reads_rows:
         return _stated_model(plan, plan.stated)
-    training = Training.start(plan.rows, engine, cache, plan.spec.seed or 0, plan.driver_bytes)
-    model = _stated_model(plan, plan.stated) if plan.stated else _estimated_model(plan, training)
-    if plan.reference_size:
-        model = replace(model, reference=_reference(training, model, plan.reference_size))
-    evaluation = evaluate_on(plan.rows, engine, model) if plan.evaluates else None
-    if plan.evaluates and evaluation is None:
-        training.warnings.append("No row fell in the holdout. Raise `classify.holdout`.")
+    passes = Passes(engine, cache, plan.seed, plan.driver_bytes)
+    surveyed = Training.start(plan.rows, passes, bool(plan.spec.uses_gaps))
+    clean = Cleaned.untouched(surveyed)
+    if plan.estimator.cleans and not plan.stated:
+        clean = cleaned(surveyed)
+    training = clean.training
+    if plan.stated:
+        calibration = calibrate(clean, Measurer(plan.stated, None, False), None)
+        model = replace(_stated_model(plan, plan.stated), calibration=calibration)
+    else:
+        model = _estimated_model(plan, clean)
+    evaluation = None
+    if plan.evaluates:
+        passes.files_read.update(file_names(plan.rows.dataset.units))
+        if (evaluation := evaluate_on(surveyed.rows, engine, model)) is None:
+            training.warnings.append("No row fell in the holdout. Raise `classify.holdout`.")
     provenance = replace(
-        _provenance(plan, training), evaluation=evaluation, svm=model.provenance.svm
+        _provenance(plan, surveyed, training),
+        left_out=clean.left_out,
+        evaluation=evaluation,
+        svm=model.provenance.svm,
     )
     return replace(model, provenance=provenance)
 
@@ -52,31 +63,50 @@ def _stated_model(plan: FitPlan, gaussians: Gaussians) -> FittedModel:
     )
 
 
-def _estimated_model(plan: FitPlan, training: Training) -> FittedModel:
+def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
+    training = clean.training
     spec = plan.spec
-    moments = training.moments
-    if not plan.estimator.robust:
+    estimator = plan.estimator
+    if not estimator.robust:
         _refuse_overflow(training)
     if spec.classify:
         classifiers.require_classes(training, spec.classify)
-    estimate = plan.estimator.estimate(training)
-    gaussians, small = _gaussians(plan, training, estimate)
-    training.warnings.extend(covariances.rank_warnings(training, gaussians))
+        spared = training.rows.selector.never_held_out or None
+        spec = replace(spec, classify=replace(spec.classify, never_held_out=spared))
+
+    def refit(rows: Training) -> Measurer:
+        return covariances.measurer(rows, estimator, estimator.estimate(rows), spec.method)[0]
+
+    estimate = estimator.estimate(training)
+    if (passed_over := estimate.count == 0).any():  # such strata keep their plain means
+        mean = np.where(passed_over[:, None], training.moments.mean, estimate.mean)
+        estimate = replace(estimate, mean=mean, count=np.where(passed_over, 1.0, estimate.count))
+    fit, small = covariances.measurer(training, estimator, estimate, spec.method)
+    gaussians = fit.gaussians
+    training.warnings.extend(_warnings(plan, training, gaussians, small))
     stratified = len(training.strata) > 1
     overall = gaussians
-    if stratified or (spec.pca and not plan.estimator.robust):
-        total = Estimate.from_moments(moments.total(), training.resolution)
-        overall = covariances.pooled_gaussians(total)
+    if stratified or (spec.pca and not estimator.robust):
+        moments = estimate.as_moments() if estimator.robust else training.moments
+        overall = covariances.pooled_gaussians(
+            Estimate.from_moments(moments.total(), training.resolution)
+        )
     pca = _pca(spec.pca, overall)
+    strata = training.strata
+    if spec.group_by and small is not None:
+        single = training.moments.n_effective < 1 + 1e-9
+        strata = replace(strata, small=small, single=single if single.any() else None)
     model = FittedModel(
         plan.features,
         spec,
         plan.decision,
-        replace(training.strata, small=small),
+        strata,
         gaussians,
         Provenance(),
         unstratified=overall if stratified else None,
         pca=pca,
+        calibration=calibrate(clean, fit, refit),
+        no_data=training.rows.selector.no_data,
     )
     if spec.classify is None:
         return model
@@ -88,7 +118,7 @@ def _estimated_model(plan: FitPlan, training: Training) -> FittedModel:
 
 
 def _refuse_overflow(training: Training) -> None:
-    huge = np.asarray(np.any(~np.isfinite(diagonals(training.moments.scatter)), axis=0))
+    huge = np.asarray(np.any(~np.isfinite(diagonals(training.survey.moments.scatter)), axis=0))
     if huge.any():
         bounds = training.survey.bounds
         raise DataError(
@@ -98,31 +128,30 @@ def _refuse_overflow(training: Training) -> None:
         )
 
 
-def _gaussians(
-    plan: FitPlan, training: Training, estimate: Estimate
-) -> tuple[Gaussians, Mask | None]:
-    n_features = len(plan.features)
-    gaussians = covariances.pooled_gaussians(estimate)
-    covariances.require_enough_rows(training, gaussians, plan.estimator)
-    small = None
-    notes: list[tuple[Mask, str]] = []
-    if plan.spec.group_by:
-        gaussians, small = covariances.group_gaussians(estimate)
-        notes = [(small, f"Groups with under {n_features + 2} rows borrow the pooled covariance")]
-    elif plan.spec.method == "maximum_likelihood":
-        gaussians, singular = covariances.class_gaussians(estimate)
-        notes = [
-            (singular, "Classes with a singular covariance were shrunk toward the pooled one"),
-            (
-                estimate.count < 10 * n_features,
-                "`method: mahalanobis` may do better, as some classes have under 10 rows "
-                "per feature",
-            ),
-        ]
-    training.warnings.extend(
-        f"{text}: {training.strata.listed(chosen)}." for chosen, text in notes if chosen.any()
-    )
-    return gaussians, small
+def _warnings(
+    plan: FitPlan, training: Training, gaussians: Gaussians, small: Mask | None
+) -> Iterator[str]:
+    strata = training.strata
+    if small is not None and small.any():
+        yield (
+            f"These {strata.kind} have too few rows for a covariance of their own, and lean on the "
+            f"pooled one: {strata.listed(small)}."
+        )
+    if training.unseen_features.any():
+        yield (
+            f"No training row has {training.listed_features(training.unseen_features)}, so rows "
+            "are judged by their other features."
+        )
+    if spared := training.rows.selector.never_held_out:
+        yield f"These classes are too small to have rows held out: {listed(spared)}."
+    reader = training.rows.reader
+    declared = {code for name in reader.sources for code in reader.null_values.get(name, ())}
+    unused = [
+        code for code in sorted(declared - {*training.survey.codes_seen}) if is_numeric_code(code)
+    ]
+    if unused:
+        yield f"No training row has {listed(unused)}, which `null_values` lists. Check it."
+    yield from covariances.rank_warnings(training, gaussians)
 
 
 def _pca(settings: PcaSettings | None, overall: Gaussians) -> Pca | None:
@@ -138,38 +167,15 @@ def _pca(settings: PcaSettings | None, overall: Gaussians) -> Pca | None:
     )
 
 
-def _reference(training: Training, model: FittedModel, size: int) -> Floats:
-    law = Law.of(model)
-    uncorrected = law.dof[~law.exact] < 100 * len(model.features)
-    if model.spec.estimator != "identity" and uncorrected.any():
-        training.warnings.append(
-            "With under 100 rows per feature behind a covariance, new rows lie farther than the "
-            "training rows, so `empirical` flags more than alpha of them. Add rows, or use an "
-            "unweighted `sample` covariance, for which this is corrected."
-        )
-    step = partial(_sampled_surprise, model, law, training.rates(size), training.seed)
-    surprise, weights = np.hstack(training.sweep("Sampling distances", step).items)
-    return np.sort(surprise[repeated(weights, size)] if model.spec.weights else surprise)
-
-
-def _sampled_surprise(
-    model: FittedModel, law: Law, rates: Floats, seed: int, rows: Selection
-) -> Parts[Floats]:
-    sample = draw(rates, seed, rows)
-    scores = score_rows(model, sample.values, sample.codes if model.strata.group_by else None)
-    surprise = law.surprise(scores, scores.codes == sample.codes)
-    return Parts((np.array([surprise, sample.weights]),))
-
-
-def _provenance(plan: FitPlan, training: Training) -> Provenance:
-    survey = training.survey
+def _provenance(plan: FitPlan, surveyed: Training, training: Training) -> Provenance:
+    survey = surveyed.survey
     dataset = plan.rows.dataset
     partitions = list(dict.fromkeys(unit.partition for unit in dataset.units if unit.partition))
     files = file_names(dataset.units)
     on_disk = [unit for unit in dataset.units if isinstance(unit, FileUnit) and not plan.stated]
     gaps = zip(training.feature_names, survey.n_missing.tolist(), strict=True)
     return Provenance(
-        rows=survey.n_fitted,
+        rows=training.n_fitted,
         rows_read=survey.n_read,
         rows_total=dataset.n_rows,
         files=len(files),
@@ -181,5 +187,7 @@ def _provenance(plan: FitPlan, training: Training) -> Provenance:
         missing={name: count for name, count in gaps if count},
         warnings=(*dataset.warnings, *training.warnings),
         identities=tuple(dict.fromkeys(p.identity for unit in on_disk for p in unit.pieces)),
-        files_read=len(files if training.sweeps or plan.evaluates else survey.files_read),
+        survey_mean=surveyed.survey_mean,
+        files_read=len(training.passes.files_read),
+        cache_keys=frozenset(training.passes.cache_keys),
     )

@@ -12,7 +12,8 @@ from mahalpipe.errors import DataError, JobError
 from mahalpipe.fitting import classifiers
 from mahalpipe.fitting.estimator import Estimator
 from mahalpipe.fitting.estimators import ESTIMATORS
-from mahalpipe.fitting.training import TrainingRows
+from mahalpipe.fitting.rows import TrainingRows
+from mahalpipe.fitting.sample import sample_size
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import ModelSettings, Window
 from mahalpipe.model.decision import Decision
@@ -42,10 +43,10 @@ class FitPlan:
         """`evaluate` asks for a classifier's training accuracy. A holdout is always evaluated."""
         spec = FitSpec.from_job(job)
         decision = Decision.from_job(job)
-        sampled = ESTIMATORS[spec.estimator].seeded or decision.p_values == "empirical"
+        features = resolve_features(job.features, dataset.catalog, spec.reserved_columns)
+        sampled = ESTIMATORS[spec.estimator].seeded or dataset.n_rows > sample_size(len(features))
         if not (sampled or spec.holdout or spec.method == "svm"):
             spec = replace(spec, seed=None)
-        features = resolve_features(job.features, dataset.catalog, spec.reserved_columns)
         rows = TrainingRows.make(dataset, features, spec, decision.missing == "error")
         _check_label(rows)
         stated = _stated_gaussians(job.model, len(features)) if spec.stated else None
@@ -57,16 +58,12 @@ class FitPlan:
         return ESTIMATORS[self.spec.estimator]
 
     @property
-    def reads_rows(self) -> bool:
-        return self.stated is None or self.decision.p_values == "empirical"
+    def seed(self) -> int:
+        return self.spec.seed or 0
 
     @property
-    def reference_size(self) -> int:
-        """Sampled distances for `empirical`: enough that a hundred lie beyond alpha."""
-        if self.decision.p_values != "empirical":
-            return 0
-        alpha = self.decision.limit if self.decision.rule == "alpha" else 1
-        return int(np.clip(100 / alpha, 250_000, 2_000_000))
+    def reads_rows(self) -> bool:
+        return self.stated is None or self.decision.p_values == "empirical"
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -74,14 +71,17 @@ class FitPlan:
             *["moments"] * self.reads_rows,
             *self.estimator.passes,
             *classifiers.passes(self.spec),
-            *["sample distances"] * bool(self.reference_size),
             *["evaluate"] * self.evaluates,
         )
 
     @cached_property
     def driver_bytes(self) -> int:
         size = (self.rows.dataset.n_rows, len(self.features))
-        return max(self.estimator.driver_bytes(*size), classifiers.driver_bytes(self.spec, *size))
+        solver_bytes = max(
+            self.estimator.driver_bytes(*size), classifiers.driver_bytes(self.spec, *size)
+        )
+        sampled_rows = min(self.rows.dataset.n_rows, sample_size(len(self.features)))
+        return solver_bytes + budget.sample_bytes(sampled_rows, len(self.features))
 
     def demand(self, n_strata: int) -> Demand:
         shared_bytes = budget.strata_bytes(n_strata, len(self.features), budget.FITTING_COPIES)
@@ -92,7 +92,7 @@ class FitPlan:
         """Changes whenever a fit on files may give another model."""
         dataset = self.rows.dataset
         units = [u.key for u in dataset.units if isinstance(u, FileUnit) and self.reads_rows]
-        how = (self.spec, self.rows.key, self.rows.reader.resolution, self.reference_size)
+        how = (self.spec, self.rows.key, self.rows.reader.resolution, self.reads_rows)
         return digest(how, units, self.window, dataset.warnings)
 
 

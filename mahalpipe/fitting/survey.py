@@ -1,5 +1,6 @@
-"""Pass 1: the moments of every stratum, cached per unit."""
+"""Pass 1: the moments of every stratum and a sample of the rows, cached per unit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,15 +9,17 @@ from mahalpipe.cache import Cache
 from mahalpipe.encoding import TRANSIENT, digest
 from mahalpipe.engine import passes
 from mahalpipe.errors import DataError, listed
+from mahalpipe.fitting.sample import HEADROOM, Sample
 from mahalpipe.model.strata import Division, Stratum
 from mahalpipe.sources.batches import Batch, Reader
-from mahalpipe.sources.selection import Selection, Selector
+from mahalpipe.sources.selection import Candidates, Selector, both, missing_value
 from mahalpipe.sources.units import FileUnit, Unit
-from mahalpipe.stats.arrays import Floats, Ints
+from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, sums_by
 from mahalpipe.stats.factor import PERFECT, correlation
 from mahalpipe.stats.moments import Moments
 
 MAX_STRATA = {"whole": 1, "groups": 1_000_000, "classes": 1_000}
+WILD_EXAMPLES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,39 +27,62 @@ class Survey:
     """What pass 1 finds in some rows."""
 
     strata: list[Stratum]
-    moments: Moments
+    moments: Moments  # of the complete rows
+    n_gapped: Floats  # (n_strata,): the weight of the rows that have only some features
+    sample: Sample
     n_read: int  # rows that passed `where`
-    n_fitted: int
+    n_eligible: int
+    n_complete: int
     n_missing: Ints  # (n_features,)
     bounds: Floats  # (2, n_features): least and greatest, of the batches that looked wild
+    codes_seen: tuple[str, ...] = ()  # of `null_values`
+    n_wild: int = 0
+    wild_places: tuple[str, ...] = ()  # of the first few
     files_read: frozenset[str] = field(default=frozenset(), metadata=TRANSIENT)  # not cached
 
     @classmethod
     def empty(cls, n_features: int) -> "Survey":
+        moments = Moments.empty(0, n_features)
         no_gaps = np.zeros(n_features, int)
-        return cls([], Moments.empty(0, n_features), 0, 0, no_gaps, _no_bounds(n_features))
+        sample = Sample.empty(n_features)
+        return cls([], moments, np.zeros(0), sample, 0, 0, 0, no_gaps, _no_bounds(n_features))
+
+    def placed(self, strata: list[Stratum], codes: Ints) -> "Survey":
+        """With its strata at these codes among `strata`. Those at -1 are dropped."""
+        kept = np.flatnonzero(codes >= 0)
+        moments = self.moments if len(kept) == len(codes) else self.moments.take(kept)
+        return replace(
+            self,
+            strata=strata,
+            moments=moments.placed(codes[kept], len(strata)),
+            n_gapped=sums_by(codes[kept], self.n_gapped[kept], len(strata)),
+            sample=self.sample.recoded(codes),
+        )
 
     def merge(self, later: "Survey") -> "Survey":
-        strata = self.strata
-        mine = self.moments
-        theirs = later.moments
-        if later.strata != strata:
-            codes = dict(zip(strata, range(len(strata)), strict=True))
-            moved = np.array([codes.setdefault(each, len(codes)) for each in later.strata], np.intp)
-            strata = list(codes)
-            mine = mine.placed(np.arange(len(self.strata)), len(strata))
-            theirs = theirs.placed(moved, len(strata))
-        low, high = zip(self.bounds, later.bounds, strict=True)
+        earlier = self
+        if later.strata != self.strata:
+            known = dict(zip(self.strata, range(len(self.strata)), strict=True))
+            moved = np.array([known.setdefault(each, len(known)) for each in later.strata], np.intp)
+            earlier = self.placed(list(known), np.arange(len(self.strata)))
+            later = later.placed(earlier.strata, moved)
+        low, high = zip(earlier.bounds, later.bounds, strict=True)
         with np.errstate(all="ignore"):
-            moments = mine.merge(theirs)
+            moments = earlier.moments.merge(later.moments)
         return Survey(
-            strata,
+            earlier.strata,
             moments,
-            self.n_read + later.n_read,
-            self.n_fitted + later.n_fitted,
-            self.n_missing + later.n_missing,
+            earlier.n_gapped + later.n_gapped,
+            earlier.sample.merge(later.sample),
+            earlier.n_read + later.n_read,
+            earlier.n_eligible + later.n_eligible,
+            earlier.n_complete + later.n_complete,
+            earlier.n_missing + later.n_missing,
             np.array([np.minimum(*low), np.maximum(*high)]),
-            self.files_read | later.files_read,
+            tuple(sorted({*earlier.codes_seen, *later.codes_seen})),
+            earlier.n_wild + later.n_wild,
+            (earlier.wild_places + later.wild_places)[:WILD_EXAMPLES],
+            earlier.files_read | later.files_read,
         )
 
 
@@ -96,44 +122,87 @@ class Surveyor:
     reader: Reader
     selector: Selector
     limit: StrataLimit
+    seed: int
+    rate: float  # the least share of its rows that a unit's sample must have
     cache: Cache | None
     settings_key: str
+    # For a second look: gives a unit's first survey, if that is cached and needs no correction.
+    unaffected: Callable[[FileUnit], Survey | None] | None = None
 
     def __call__(self, unit: Unit) -> Survey | None:
         if self.cache is None or not isinstance(unit, FileUnit):
             return self._read(unit)
-        key = survey_key(self.settings_key, unit)
-        if survey := self.cache.get(Survey, key):
+        if survey := self.cached(unit) or (self.unaffected and self.unaffected(unit)):
             self.limit.check(len(survey.strata))
-            return survey
+            rate = self._drawing_rate(unit.n_rows, survey.n_eligible)
+            return replace(survey, sample=survey.sample.thinned(rate))
         survey = self._read(unit)
         # Moments near the size of the rows themselves are not worth their space.
         worthwhile = max(sum(piece.n_bytes for piece in unit.pieces) // 10, 1 << 16)
         if survey.moments.scatter.nbytes <= worthwhile:
-            self.cache.put(key, survey)
+            self.cache.put(survey_key(self.settings_key, unit), survey)
         return survey
+
+    def cached(self, unit: FileUnit) -> Survey | None:
+        survey = self.cache.get(Survey, survey_key(self.settings_key, unit)) if self.cache else None
+        return survey if survey and survey.sample.rate >= self.rate else None
+
+    def _drawing_rate(self, n_rows: int, n_eligible: int) -> float:
+        """Higher where few rows are eligible, since the whole is then likely to have few too."""
+        return min(HEADROOM * self.rate * n_rows / max(n_eligible, 1), 1.0) if n_eligible else 1.0
 
     def _read(self, unit: Unit) -> Survey:
         fold = passes.Fold(self.reader, self._survey_batch, self.limit.merge)
         survey = fold(unit) or Survey.empty(self.limit.n_features)
         return replace(survey, files_read=frozenset(piece.name for piece in unit.pieces))
 
+    @np.errstate(all="ignore")  # an overflow is reported once, from the totals
     def _survey_batch(self, batch: Batch) -> Survey:
-        with np.errstate(all="ignore"):  # an overflow is reported once, from the totals
-            # Most batches have no gaps, and any gap shows in the moments, so look only then.
-            for complete in (False,) if batch.has_nulls else (True, False):
-                rows = self.selector.select(batch, complete=complete)
-                moments = self._moments(rows)
-                if np.isfinite(moments.mean).all():
-                    break
-            bounds = _bounds(rows, moments)
-        return Survey(rows.strata, moments, len(batch), len(rows), rows.n_missing, bounds)
+        candidates = self.selector.candidates(batch)
+        n_strata = len(candidates.strata)
+        self.limit.check(n_strata)
+        n_missing = np.zeros(len(candidates.columns), int)
+        n_gapped: Floats = np.zeros(n_strata)
+        # Most batches have no gaps, and any gap shows in the moments, so look only then.
+        moments = None
+        if not batch.has_nulls:
+            rows = candidates.selection(None)
+            moments = Moments.of(rows.columns, rows.codes, n_strata, rows.weights)
+        if moments is None or not np.isfinite(moments.mean).all():
+            complete, usable = self._gaps(candidates, n_missing)
+            candidates = replace(candidates, eligible=both(candidates.eligible, usable))
+            rows = candidates.selection(complete)
+            moments = Moments.of(rows.columns, rows.codes, n_strata, rows.weights)
+            gapped = candidates.selection(~complete)
+            n_gapped = sums_by(gapped.codes, gapped.weights, n_strata)
+        eligible = candidates.eligible
+        n_eligible = len(batch) if eligible is None else int(np.count_nonzero(eligible))
+        return Survey(
+            candidates.strata,
+            moments,
+            n_gapped,
+            Sample.draw(candidates, self.seed, self._drawing_rate(batch.n_read, n_eligible)),
+            len(batch),
+            n_eligible,
+            len(rows),
+            n_missing,
+            _bounds(rows.columns, moments),
+            tuple(sorted(batch.codes_seen)),
+            len(candidates.wild),
+            tuple(map(batch.place, candidates.wild[:WILD_EXAMPLES])),
+        )
 
-    def _moments(self, rows: Selection) -> Moments:
-        self.limit.check(len(rows.strata))
-        if rows.codes is None or len(rows.strata) == 1:
-            return Moments.from_columns(rows.columns, rows.weights)
-        return Moments.from_groups(rows.columns, rows.codes, len(rows.strata), rows.weights)
+    def _gaps(self, candidates: Candidates, n_missing: Ints) -> tuple[Mask, Mask]:
+        """Which rows have every feature, and which have any. Counts the gaps into `n_missing`."""
+        complete = np.ones(len(candidates.batch), bool)
+        usable = np.zeros(len(complete), bool)
+        for feature, present in enumerate(map(np.isfinite, candidates.columns)):
+            n_missing[feature] = len(complete) - np.count_nonzero(present)
+            complete &= present
+            usable |= present
+        if self.selector.refuse_missing and not self.selector.no_data and n_missing.any():
+            raise missing_value(candidates.batch, self.selector.feature_names)
+        return complete, usable
 
 
 def survey_key(settings_key: str, unit: FileUnit) -> str:
@@ -144,11 +213,11 @@ def _no_bounds(n_features: int) -> Floats:
     return np.repeat([[np.inf], [-np.inf]], n_features, axis=1)
 
 
-def _bounds(rows: Selection, moments: Moments) -> Floats:
+def _bounds(columns: Columns, moments: Moments) -> Floats:
     """Found only where a wild value may lie: it overflows, makes features perfectly correlated,
     or has the batch to itself."""
-    if len(rows):
+    if len(columns[0]):
         related = np.abs(correlation(moments.total().scatter[0]))
         if not np.isfinite(related).all() or np.count_nonzero(related > PERFECT) != len(related):
-            return np.array([(c.min(), c.max()) for c in rows.columns], np.float64).T
-    return _no_bounds(len(rows.columns))
+            return np.array([(c.min(), c.max()) for c in columns], np.float64).T
+    return _no_bounds(len(columns))

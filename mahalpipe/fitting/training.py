@@ -1,97 +1,42 @@
 """The training rows as an estimator sees them: their moments, a sample, and further passes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.cache import Cache
-from mahalpipe.encoding import digest
-from mahalpipe.engine import Demand, Engine, budget, passes
 from mahalpipe.engine.passes import Mergeable, Parts
 from mahalpipe.errors import DataError, listed
-from mahalpipe.fitting.survey import StrataLimit, Survey, Surveyor, survey_key
-from mahalpipe.model.spec import Feature, FitSpec
+from mahalpipe.fitting.rows import Passes, TrainingRows
+from mahalpipe.fitting.sample import Sample
+from mahalpipe.fitting.survey import Survey
 from mahalpipe.model.strata import Strata, Stratum, stratum_name
-from mahalpipe.sources.arrow import text_array, value_type
-from mahalpipe.sources.batches import Batch, Reader
-from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.selection import Selection, Selector
-from mahalpipe.sources.units import FileUnit, Unit
-from mahalpipe.stats.arrays import Floats, Ints, Mask, select, stacked
+from mahalpipe.sources.arrow import text_array
+from mahalpipe.sources.selection import Selection
+from mahalpipe.stats import gaps
+from mahalpipe.stats.arrays import (
+    Floats,
+    Ints,
+    Mask,
+    complete_rows,
+    diagonals,
+    ratio,
+    select,
+    stacked,
+    sums_by,
+)
 from mahalpipe.stats.moments import Moments
-from mahalpipe.version import NUMERICS
 
 S = TypeVar("S", bound=Mergeable)
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TrainingRows:
-    """A dataset, and how to read the rows of a fit from it."""
-
-    dataset: Dataset[Unit]
-    reader: Reader
-    selector: Selector
-
-    @classmethod
-    def make(
-        cls,
-        dataset: Dataset[Unit],
-        features: Sequence[Feature],
-        spec: FitSpec,
-        refuse_missing: bool,
-    ) -> "TrainingRows":
-        catalog = dataset.catalog
-        division = spec.division
-        for name in division.columns:
-            catalog.require_plain(name, division.setting)
-        weights = [spec.weights] if spec.weights else []
-        for name in weights:
-            catalog.require_number(name, "model.weights")
-        reader = Reader.for_catalog(
-            catalog, features, [spec.null_values], dataset.where, division.columns, weights
-        )
-        selector = Selector.of(spec, [feature.name for feature in features], refuse_missing)
-        return cls(dataset, reader, selector)
-
-    @property
-    def label_type(self) -> pa.DataType | None:
-        label = self.selector.division.label
-        return value_type(self.dataset.catalog.type_of(label)) if label else None
-
-    @cached_property
-    def unit_bytes(self) -> int:
-        return budget.unit_bytes(self.dataset, self.reader)
-
-    @cached_property
-    def key(self) -> str:
-        """Of the settings that a unit's survey depends on."""
-        types = [str(self.dataset.catalog.type_of(n)) for n in self.selector.division.columns]
-        return digest(NUMERICS, self.reader.fingerprint, self.selector, types)
-
-    @property
-    def survey_keys(self) -> set[str]:
-        """What a fit on these rows may look for in the cache."""
-        return {survey_key(self.key, u) for u in self.dataset.units if isinstance(u, FileUnit)}
-
-    def survey(self, engine: Engine, cache: Cache | None, driver_bytes: int) -> Survey | None:
-        """Run pass 1."""
-        if not (units := self.dataset.units):
-            return None
-        n_features = len(self.reader.features)
-        fitting = engine.budget.most_strata(n_features, self.unit_bytes)
-        limit = StrataLimit(self.selector.division, n_features, fitting)
-        reader = passes.tuned(self.reader, engine, len(units))
-        surveyor = Surveyor(reader, self.selector, limit, cache, self.key if cache else "")
-        demand = Demand(self.unit_bytes, 0, driver_bytes)
-        return engine.map_reduce("Fitting", units, surveyor, limit.merge, demand)
+_FEWEST_ROWS_OF_A_CLASS = 2
 
 
-class Sample(NamedTuple):
-    """Training rows drawn at random."""
+class Draw(NamedTuple):
+    """Complete training rows, drawn at rates that may differ between strata."""
 
     values: Floats  # (n_features, n_rows)
     codes: Ints
@@ -101,46 +46,138 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Training:
-    """The surveyed rows of a fit."""
+    """The surveyed rows of a fit. If the sample is whole, nothing here reads a file again."""
 
     rows: TrainingRows
-    engine: Engine
-    seed: int
-    driver_bytes: int
+    passes: Passes
     strata: Strata  # those that have rows, in order
     survey: Survey  # of those strata
+    uses_gaps: bool
     warnings: list[str]
-    sweeps: list[str] = field(default_factory=list)  # the further passes made so far
 
     @classmethod
-    def start(
+    def start(cls, rows: TrainingRows, passes: Passes, uses_gaps: bool = False) -> "Training":
+        survey = passes.survey(rows)
+        if (
+            rows.selector.holdout
+            and (short := survey.moments.count < _FEWEST_ROWS_OF_A_CLASS).any()
+        ):
+            spared = (str(survey.strata[code][0]) for code in np.flatnonzero(short))
+            rows = rows.selecting(never_held_out=tuple(sorted(spared)))
+            survey = passes.survey(rows)
+        return cls.of(rows, passes, survey, uses_gaps, [])
+
+    @classmethod
+    def of(
         cls,
         rows: TrainingRows,
-        engine: Engine,
-        cache: Cache | None = None,
-        seed: int = 0,
-        driver_bytes: int = 0,
+        passes: Passes,
+        survey: Survey,
+        uses_gaps: bool,
+        warnings: list[str],
     ) -> "Training":
-        survey = _require_rows(rows, rows.survey(engine, cache, driver_bytes))
+        if not uses_gaps:
+            survey = replace(survey, sample=survey.sample.take(complete_rows(survey.sample.values)))
+        sampled = np.bincount(survey.sample.codes, minlength=len(survey.strata))
+        usable = (survey.moments.count > 0) | (sampled > 0)
+        if not usable.any():
+            raise _no_rows(rows, survey)
         division = rows.selector.division
-        counts = survey.moments.count.tolist()
-        order = [code for code in _in_order(survey.strata, rows.label_type) if counts[code]]
-        warnings = []
-        if unusable := [each for each, n in zip(survey.strata, counts, strict=True) if not n]:
-            warnings.append(
+        if not usable.all():
+            names = sorted(stratum_name(survey.strata[code]) for code in np.flatnonzero(~usable))
+            warnings = [
+                *warnings,
                 f"These {division.kind} are not in the model, because each of their rows is "
-                "incomplete, weightless or held out: "
-                f"{listed(sorted(map(stratum_name, unusable)))}."
-            )
-        values = [survey.strata[code] for code in order]
+                f"incomplete or weightless: {listed(names)}.",
+            ]
+        values = [
+            survey.strata[code]
+            for code in _in_order(survey.strata, rows.label_type)
+            if usable[code]
+        ]
         label_type = str(rows.label_type) if division.label else None
         strata = Strata(division.kind, division.columns, tuple(values), label_type)
-        survey = replace(survey, strata=values, moments=survey.moments.take(np.array(order)))
-        return cls(rows, engine, seed, driver_bytes, strata, survey, warnings)
+        if values != survey.strata:
+            survey = survey.placed(values, strata.codes_of(survey.strata))
+        return cls(rows, passes, strata, survey, uses_gaps, warnings)
+
+    def on_sample(self, sample: Sample) -> "Training":
+        """A fit of these rows alone. It keeps every stratum, even one that is left with none."""
+        complete = complete_rows(sample.values)
+        rows = sample.take(complete).selection(self.is_weighted)
+        n_strata = len(self.strata)
+        survey = replace(
+            self.survey,
+            moments=Moments.of(rows.columns, rows.codes, n_strata, rows.weights),
+            n_gapped=sums_by(sample.codes, sample.weights * ~complete, n_strata),
+            sample=replace(sample, rate=1.0),
+            n_eligible=len(sample),
+            n_complete=len(rows),
+        )
+        return replace(self, survey=survey, warnings=list(self.warnings))
+
+    @property
+    def sample(self) -> Sample:
+        return self.survey.sample
 
     @property
     def moments(self) -> Moments:
-        return self.survey.moments
+        """Of all the rows, with the gaps allowed for."""
+        return self._completed[0]
+
+    @property
+    def filled_sample(self) -> Sample:
+        """With each gap's expected value in its place."""
+        return self._completed[1]
+
+    @cached_property
+    def _completed(self) -> tuple[Moments, Sample]:
+        sample = self.sample
+        complete = self.survey.moments
+        gapped = np.flatnonzero(~complete_rows(sample.values))
+        if not len(gapped) or not np.isfinite(complete.scatter).all():
+            return complete, sample
+        rows = sample.take(gapped)
+        weights = rows.weights
+        if not sample.is_whole and not _gaps_look_random(complete, rows):
+            sampled = np.bincount(rows.codes, weights, len(self.strata))
+            weights = weights * ratio(self.survey.n_gapped, sampled)[rows.codes]
+        moments, filled = gaps.completed(complete, rows.values, rows.codes, weights)
+        values = sample.values.copy()
+        values[:, gapped] = filled
+        return moments, replace(sample, values=values)
+
+    @cached_property
+    def unseen_features(self) -> Mask:
+        """Those that no training row has."""
+        return np.asarray(
+            ~np.isfinite(self.sample.values).any(axis=1) & (not self.survey.n_complete)
+        )
+
+    @property
+    @np.errstate(all="ignore")
+    def survey_mean(self) -> Floats:
+        """Of the complete rows. It tells them from other rows."""
+        moments = self.survey.moments
+        return np.nan_to_num(ratio(moments.count @ moments.mean, moments.count.sum()))
+
+    @property
+    def n_fitted(self) -> int:
+        return self.survey.n_eligible if self.uses_gaps else self.survey.n_complete
+
+    @property
+    def share_present(self) -> float:
+        """Of the values of the fitted rows."""
+        seen = self.sample.values[~self.unseen_features] if self.survey.n_gapped.any() else None
+        return 1.0 if seen is None or not seen.size else float(np.isfinite(seen).mean())
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.rows.selector.weights is not None
+
+    @property
+    def seed(self) -> int:
+        return self.passes.seed
 
     @property
     def resolution(self) -> Floats:
@@ -161,64 +198,53 @@ class Training:
     def sweep(self, title: str, summarise: Callable[[Selection], S]) -> S:
         """Another pass over the rows of the fit, with their codes into `moments`. `summarise`
         must pickle."""
-        self.sweeps.append(title)
-        rows = self.rows
-        complete = not self.survey.n_missing.any()
-        step = partial(_sweep_batch, rows.selector, self.strata, complete, summarise)
-        shared_bytes = budget.strata_bytes(
-            len(self.strata), len(self.feature_names), budget.SWEEPING_COPIES
-        )
-        summary = passes.run_pass(
-            self.engine, title, rows.dataset, rows.reader, step, shared_bytes, self.driver_bytes
-        )
-        assert summary is not None
+        summary = None
+        if not self.sample.is_whole:
+            has_gaps = bool(self.survey.n_missing.any())
+            summary = self.passes.sweep(self.rows, self.strata, title, summarise, has_gaps)
+        if summary is None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                summary = summarise(self.filled_sample.selection(self.is_weighted))
         return summary
 
-    def rates(self, size: int, per_class: bool = False) -> Floats:
-        """Per stratum: the chance, per unit of weight, that gives about `size` rows in all.
-
-        With `per_class`, a rare class is drawn more densely than a common one.
-        """
+    def draw(self, sizes: Floats) -> Draw:
+        """About this many rows of each stratum. It takes a pass unless the sample has them."""
         count = self.moments.count
-        if self.survey.n_fitted <= size:
-            return np.full(len(count), np.inf)
-        rate = np.full(len(count), size / count.sum())
-        return np.maximum(rate, size / (5 * len(count) * count)) if per_class else rate
+        n_rows = count * (self.n_fitted / count.sum())
+        rates = np.where(sizes >= n_rows, np.inf, ratio(sizes, count))
+        sample = self.sample
+        if self.is_weighted or (np.minimum(rates, 1.0) > sample.rate).any():
+            parts = self.sweep("Sampling", partial(_draw, rates, self.seed)).items
+            return Draw(*(np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)))
+        chances = np.minimum(rates[sample.codes], 1.0)
+        drawn = np.flatnonzero(sample.priorities < chances)
+        values = self.filled_sample.values.take(drawn, axis=1)
+        return Draw(values, sample.codes[drawn], 1 / chances[drawn], chances[drawn])
 
-    def sample(self, size: int, per_class: bool = False) -> Sample:
-        step = partial(_sample_batch, self.rates(size, per_class), self.seed)
-        parts = self.sweep("Sampling", step).items
-        return Sample(*(np.concatenate(column, axis=-1) for column in zip(*parts, strict=True)))
 
-
-def draw(rates: Floats, seed: int, rows: Selection) -> Sample:
-    assert rows.codes is not None
+def _draw(rates: Floats, seed: int, rows: Selection) -> Parts[Draw]:
     chances = rates[rows.codes] if rows.weights is None else rates[rows.codes] * rows.weights
-    drawn = np.flatnonzero(rows.draws("sample", seed) < chances)
+    drawn = np.flatnonzero(rows.draws("draw", seed) < chances)
     chances = np.minimum(chances[drawn], 1.0)
     weights = (1.0 if rows.weights is None else rows.weights[drawn]) / chances
-    return Sample(stacked(select(rows.columns, drawn)), rows.codes[drawn], weights, chances)
+    return Parts((Draw(stacked(select(rows.columns, drawn)), rows.codes[drawn], weights, chances),))
 
 
-def _sample_batch(rates: Floats, seed: int, rows: Selection) -> Parts[Sample]:
-    return Parts((draw(rates, seed, rows),))
-
-
-def _sweep_batch(
-    selector: Selector,
-    strata: Strata,
-    complete: bool,
-    summarise: Callable[[Selection], S | None],
-    batch: Batch,
-) -> S | None:
-    rows = selector.select(batch, complete=complete)
-    if not len(rows):
-        return None
-    codes = np.zeros(len(rows), np.intp)
-    if rows.codes is not None:
-        codes = np.maximum(strata.codes_of(rows.strata), 0)[rows.codes]
-    with np.errstate(over="ignore", invalid="ignore"):
-        return summarise(replace(rows, codes=codes))
+def _gaps_look_random(complete: Moments, gapped: Sample) -> bool:
+    """Whether rows with gaps are like the complete ones in what they do have. If so, the complete
+    rows are a fair sample, and the sampled gapped ones need not stand for others."""
+    if complete.count.min() < 10 * len(gapped.values):
+        return False
+    sd = np.sqrt(diagonals(complete.covariance()))
+    standard = ratio(gapped.values - complete.mean[gapped.codes].T, sd[gapped.codes].T)
+    standard[~np.isfinite(standard)] = np.nan
+    varies = sd.max(axis=0)[:, None] > 0
+    for departure in (standard, (standard**2 - 1) * varies):
+        total = np.abs(np.nansum(departure, axis=1))
+        beyond_chance = total > 4 * np.sqrt(np.nansum(departure**2, axis=1))
+        if (beyond_chance & (total > 0.02 * len(gapped))).any():
+            return False
+    return True
 
 
 def _in_order(strata: list[Stratum], label_type: pa.DataType | None) -> list[int]:
@@ -230,21 +256,19 @@ def _in_order(strata: list[Stratum], label_type: pa.DataType | None) -> list[int
     return sorted(range(len(strata)), key=values.__getitem__)
 
 
-def _require_rows(rows: TrainingRows, survey: Survey | None) -> Survey:
+def _no_rows(rows: TrainingRows, survey: Survey) -> DataError:
     source = rows.dataset.title
-    names = rows.selector.feature_names
-    if survey is None or not survey.n_read:
+    if not survey.n_read:
         cause = "that meet `where`" if rows.dataset.where else "to fit on"
-        raise DataError(f"{source} has no rows {cause}. Check the input.")
-    if survey.n_fitted:
-        return survey
+        return DataError(f"{source} has no rows {cause}. Check the input.")
     if survey.n_missing.sum() < survey.n_read:
-        raise DataError(
-            f"None of the {survey.n_read:,} rows of {source} can be fitted on: that needs every "
-            "feature, any label, a positive weight, and no place in the holdout. Check those."
+        return DataError(
+            f"None of the {survey.n_read:,} rows of {source} can be fitted on: that needs "
+            "features, any label, and a positive weight. Check those."
         )
-    gaps = [f"`{n}`: {count:,}" for n, count in zip(names, survey.n_missing, strict=True) if count]
-    raise DataError(
+    counts = zip(rows.selector.feature_names, survey.n_missing, strict=True)
+    return DataError(
         f"None of the {survey.n_read:,} rows of {source} has every feature. Missing values per "
-        f"column: {listed(gaps, 20)}. Remove the emptiest features."
+        f"column: {listed((f'`{name}`: {n:,}' for name, n in counts if n), 20)}. Remove the "
+        "emptiest features."
     )

@@ -38,7 +38,7 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
     ),
     (
         "outliers.missing",
-        lambda job: job.outliers.missing == "partial" and (job.model.pca or _method(job) == "svm"),
+        lambda job: job.missing == "partial" and job.needs_every_feature,
         "`partial` cannot be combined with `pca` or `svm`, which need every feature. Use `skip`.",
     ),
     (
@@ -62,7 +62,9 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
         "model.mean",
         lambda job: (
             _stated(job)
-            and (job.model.estimator != "sample" or job.model.weights or job.model.path)
+            and (
+                job.model.estimator not in ("auto", "sample") or job.model.weights or job.model.path
+            )
         ),
         "A stated `mean` leaves nothing for `estimator`, `weights` or `path` to do. Remove one.",
     ),

@@ -194,9 +194,9 @@ class PcaSettings(Section):
 class ModelSettings(Section):
     """How the model is made."""
 
-    # Each name is a module of `mahalpipe.fit.estimators`.
-    estimator: Literal["sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity"] = _key(
-        "How the covariance is estimated", "sample"
+    # Each name is in `mahalpipe.fitting.estimators.ESTIMATORS`.
+    estimator: Literal["auto", "sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity"] = (
+        _key("How the covariance is estimated", "auto")
     )
     weights: Text | None = _key("A column of frequency weights")
     pca: Annotated[PcaSettings | None, _shorthand("components", float, None, long=PcaSettings)] = (
@@ -217,7 +217,9 @@ class Outliers(Section):
     top: Annotated[Count, Field(le=5_000_000)] | None = _key("Flag this many rows")
     distance: Positive | None = _key("Flag distances (not squared) above this")
     p_values: Literal["auto", "chi2", "exact", "empirical"] = _key("The law of a distance", "auto")
-    missing: Literal["skip", "partial", "error"] = _key("What a missing feature does", "skip")
+    missing: Literal["skip", "partial", "error"] | None = _key(
+        "What a missing feature does. Default: partial, or skip with `pca` or `svm`"
+    )
 
     @property
     def rules(self) -> dict[str, float]:
@@ -255,7 +257,7 @@ class Classify(Section):
     )
     priors: Annotated[
         Literal["equal", "proportional"] | dict[str, Positive] | None, BeforeValidator(_priors)
-    ] = _key("Default: equal; for `svm`, no class weights")
+    ] = _key("Default: proportional, or equal for `minimum_distance`")
     reject: bool = _key("Give outliers a null class", False)
     holdout: Annotated[Number, Field(ge=0, lt=1)] = _key("Share kept back for evaluation", 0.0)
     svm: Svm | None = _key("Settings of `method: svm`")
@@ -265,8 +267,8 @@ class Classify(Section):
         """So that leaving a default out and writing it down are the same job."""
         if self.method == "svm":
             object.__setattr__(self, "svm", self.svm or Svm())
-        else:
-            object.__setattr__(self, "priors", self.priors or "equal")
+        usual = "equal" if self.method == "minimum_distance" else "proportional"
+        object.__setattr__(self, "priors", self.priors or usual)
         return self
 
 
@@ -360,6 +362,15 @@ class Settings(Section):
         inherited = ("path", "null_values", "csv", "storage_options")
         unset = [name for name in inherited if getattr(self.train, name) is None]
         return self.train.model_copy(update={name: getattr(self.input, name) for name in unset})
+
+    @property
+    def needs_every_feature(self) -> bool:
+        return bool(self.model.pca or (self.classify and self.classify.method == "svm"))
+
+    @property
+    def missing(self) -> str:
+        """`outliers.missing`, or its default for this job."""
+        return self.outliers.missing or ("skip" if self.needs_every_feature else "partial")
 
     @property
     def output_storage_options(self) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Using a saved model in a job: they must agree on the fit, and the job may decide anew."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mahalpipe.encoding import plain
 from mahalpipe.errors import JobError, listed
@@ -10,6 +11,8 @@ from mahalpipe.job.schema import Classify, ModelSettings, Outliers
 from mahalpipe.model.decision import Decision
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.spec import Feature, FitSpec
+
+_NEW_DEFAULTS = ("model.estimator", "classify.priors")
 
 
 def adopted(model: FittedModel, job: Settings, path: str, borrowed: bool) -> FittedModel:
@@ -25,10 +28,16 @@ def adopted(model: FittedModel, job: Settings, path: str, borrowed: bool) -> Fit
         wanted |= {"train.where": job.training.where, "train.window": job.training.window}
     for setting, value in wanted.items():
         differs = saved.get(setting, value) != value
-        if differs and (not borrowed or _is_stated(job, setting)):
+        # A job that predates today's defaults meant those that its model has.
+        follows_model = borrowed or (
+            setting in _NEW_DEFAULTS and model.provenance.format_version == 1
+        )
+        if differs and (not follows_model or _is_stated(job, setting)):
             raise _differs(path, setting, plain(value), plain(saved[setting]), borrowed)
     decision = model.decision.overridden_by(job) if borrowed else Decision.from_job(job)
-    if decision.p_values == "empirical" and model.reference is None:
+    if not borrowed and model.provenance.format_version == 1:
+        decision = replace(decision, missing=job.outliers.missing or model.decision.missing)
+    if decision.p_values == "empirical" and model.reference is None and model.calibration is None:
         raise JobError(
             f"`p_values: empirical` needs a sample of training distances, and {path} has none. "
             "Fit it again with that setting."
@@ -52,7 +61,7 @@ def require_features(
 
 def _as_one_job(job: Settings, spec: FitSpec, decision: Decision) -> Settings:
     """The job that would fit this model and then score as `job` does."""
-    classify = spec.classify and Classify.model_construct(**vars(spec.classify))
+    classify = spec.classify and Classify.model_construct(None, **vars(spec.classify))
     sections = {
         "model": ModelSettings.model_construct(estimator=spec.estimator, pca=spec.pca),
         "outliers": Outliers.model_construct(

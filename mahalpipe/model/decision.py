@@ -21,7 +21,7 @@ class Decision:
         outliers = job.outliers
         [(rule, limit)] = outliers.rules.items()
         reject = bool(job.classify and job.classify.reject)
-        return cls(rule, limit, outliers.p_values, outliers.missing, reject)
+        return cls(rule, limit, outliers.p_values, job.missing, reject)
 
     def overridden_by(self, job: Settings) -> "Decision":
         """With those of its parts replaced that the job states."""

@@ -1,118 +1,130 @@
 """Distances and classes for rows given as arrays. Files and in-memory tables both come here."""
 
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mahalpipe.model.classifiers import GaussianClassifier, SvmClassifier
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.scores import Note, Scores
 from mahalpipe.stats.arrays import (
     Columns,
     Floats,
     Ints,
-    Mask,
     complete_rows,
+    masked,
     select,
     spans,
     stacked,
     tiles,
 )
-from mahalpipe.stats.discriminant import Discriminant
+from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.marginal import partial_distance
 
 
-class Note(IntEnum):
-    """Why a row is special. Of several that apply, the highest is given."""
-
-    none = 0
-    small_group = 1
-    partial = 2
-    rejected = 3
-    breaks_constraint = 4
-    missing = 5
-    unknown_group = 6
-
-
-@dataclass(frozen=True, eq=False)
-class Scores:
-    """The distances and classes of some rows, before any p-value."""
-
-    squared: Floats  # NaN for a row that was not scored
-    rank: Ints | int  # degrees of freedom, per row where they differ
-    codes: Ints  # the row's group or predicted class; zero where it has none
-    notes: NDArray[np.uint8]
-    confidence: Floats | None  # the predicted class's posterior, or the SVM's margin
-    posteriors: Floats | None  # (n_classes, n_rows), when asked for
-
-    @property
-    def scored(self) -> Mask:
-        return self.notes < Note.missing
-
-
 def score_rows(
-    model: FittedModel,
-    columns: Columns,
-    groups: Ints | None = None,
-    partial: bool = False,
-    posteriors: bool = False,
+    model: FittedModel, columns: Columns, groups: Ints | None = None, posteriors: bool = False
 ) -> Scores:
     """`groups` holds each row's code under `group_by`, or -1 for a group that the model lacks."""
     n_rows = len(columns[0])
-    gaussians = model.gaussians
-    notes = np.zeros(n_rows, np.uint8)
+    partial = model.decision.missing == "partial"
     codes = np.zeros(n_rows, np.intp) if groups is None else np.maximum(groups, 0)
     confidence = table = squared = None
-    # Missing values are left to spread through the arithmetic, and found afterwards.
     with np.errstate(all="ignore"):
         if model.classifier is not None:
             codes, confidence, table, squared = _classify(model, columns, partial, posteriors)
-        if squared is None:
-            squared = gaussians.squared_distance(columns, codes)
-        ranks = gaussians.factor.rank
-        rank: Ints | int = int(ranks[0]) if ranks.min() == ranks.max() else ranks[codes]
-        if model.strata.small is not None and model.strata.small.any():
-            notes[model.strata.small[codes]] = Note.small_group
-
-        odd = np.flatnonzero(~np.isfinite(squared))
-        if len(odd):
-            values = stacked(select(columns, odd))
-            gapped = ~complete_rows(values)
-            squared[odd] = np.where(gapped, np.nan, np.inf)
-            notes[odd[gapped]] = Note.missing
-            if gaussians.constraints is not None:
-                notes[odd[~gapped]] = Note.breaks_constraint
-            if partial:
-                usable = gapped & np.isfinite(values).any(axis=0)
-                rows = odd[usable]
-                found = partial_distance(gaussians, values.compress(usable, axis=1), codes[rows])
-                squared[rows] = np.where(found.broken, np.inf, found.squared)
-                notes[rows] = np.where(found.broken, Note.breaks_constraint, Note.partial)
-                rank = np.full(n_rows, rank)
-                rank[rows] = found.rank
+    first_format = model.provenance.format_version == 1
+    scores = measure(model.gaussians, columns, codes, partial, squared, first_format)
+    notes = scores.notes
+    if (small := model.strata.small) is not None and small.any():
+        np.maximum(notes, small[codes] * np.uint8(Note.small_group), out=notes)
+        if (
+            model.law.calibrated and model.strata.single is not None
+        ):  # it is its group's mean, so its distance says nothing
+            alone = (scores.squared == 0) & model.strata.single[codes]
+            scores.squared[alone] = np.nan
+            notes[alone] = Note.single_row
     if groups is not None and n_rows and groups.min() < 0:
-        squared[groups < 0] = np.nan
+        scores.squared[groups < 0] = np.nan
         notes[groups < 0] = Note.unknown_group
-    return Scores(squared, rank, codes, notes, confidence, table)
+    return replace(scores, confidence=confidence, posteriors=table)
+
+
+@np.errstate(all="ignore")
+def measure(
+    gaussians: Gaussians,
+    columns: Columns,
+    codes: Ints,
+    partial: bool,
+    squared: Floats | None = None,
+    infinite_breaks: bool = False,
+) -> Scores:
+    """Each row's distance from the Gaussian with its code, unless that is `squared` already."""
+    broken = None
+    if squared is None:
+        squared, broken = gaussians.measure(columns, codes)
+    notes = np.zeros(len(codes), np.uint8)
+    ranks = gaussians.factor.rank
+    rank: Ints | int = int(ranks[0]) if ranks.min() == ranks.max() else ranks[codes]
+    # Missing values are left to spread through the arithmetic, and found afterwards.
+    if len(odd := np.flatnonzero(~np.isfinite(squared))):
+        values = stacked(select(columns, odd))
+        gapped = ~complete_rows(values)
+        squared[odd] = np.where(gapped, np.nan, np.inf)
+        notes[odd[gapped]] = Note.missing
+        if broken is not None:
+            broken[odd[gapped]] = False
+        if partial:
+            usable = gapped & np.isfinite(values).any(axis=0)
+            rows = odd[usable]
+            found = partial_distance(gaussians, values.compress(usable, axis=1), codes[rows])
+            squared[rows] = found.squared
+            notes[rows] = Note.partial
+            rank = np.full(len(codes), rank)
+            rank[rows] = found.rank
+            if broken is not None:
+                broken[rows] = found.broken
+    if broken is not None and len(rows := np.flatnonzero(broken)):
+        if infinite_breaks:
+            squared[rows] = np.inf
+        for run in () if infinite_breaks else spans(len(rows), (1 << 20) // len(columns) ** 2):
+            at = rows[run]
+            values = stacked(select(columns, at))
+            broken[at] = gaussians.breaks_beyond_rounding(values, codes[at], squared[at])
+        notes[broken] = Note.breaks_constraint
+    return Scores(squared, rank, codes, notes, broken)
+
+
+def without_no_data(model: FittedModel, columns: Columns) -> Columns:
+    """With gaps for the no-data codes that the fit found, if rows with gaps are scored."""
+    if not model.no_data or model.decision.missing != "partial":
+        return columns
+    return masked(columns, [model.no_data.get(name, []) for name in model.feature_names])
+
+
+def nearest_other_class(model: FittedModel, columns: Columns, scores: Scores) -> Scores:
+    """The rows' distances from the class, besides their own, that they are least unusual for."""
+    partial = model.decision.missing == "partial"
+    with np.errstate(all="ignore"):
+        levels = 2 * np.log(class_distances(model, columns, partial)) - model.class_levels[:, None]
+    levels[scores.codes, np.arange(len(scores.codes))] = np.inf
+    return measure(
+        model.gaussians, columns, np.nan_to_num(levels, nan=np.inf).argmin(axis=0), partial
+    )
 
 
 def class_distances(model: FittedModel, columns: Columns, partial: bool) -> Floats:
     """(n_classes, n_rows): each row's distance from every class."""
     gaussians = model.gaussians
-    n_rows = len(columns[0])
-    every_class = Discriminant(gaussians, np.zeros(len(model.strata)))
     distances = np.hstack(
-        [every_class.squared_distances(select(columns, rows)) for rows in tiles(columns)]
+        [model.every_class.squared_distances(select(columns, rows)) for rows in tiles(columns)]
     )
-    # Gaps and constraints need the slower way, class by class.
-    special = np.full(n_rows, gaussians.constraints is not None)
-    rows = np.flatnonzero(special | ~complete_rows(columns) if partial else special)
+    rows = np.flatnonzero(~complete_rows(columns) & partial)  # gaps go class by class
     values = stacked(select(columns, rows))
     for code in range(len(distances) if len(rows) else 0):
         found = partial_distance(gaussians, values, np.full(len(rows), code))
-        distances[code, rows] = np.where(found.broken, np.inf, found.squared)
+        distances[code, rows] = found.squared
     return np.sqrt(distances, out=distances)
 
 

@@ -1,80 +1,214 @@
-"""From distances to p-values, by the law that the job asks for."""
+"""From distances to p-values: by a Gaussian law where the training rows follow it, and otherwise by
+the training rows themselves."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from mahalpipe.model.distances import Scores
-from mahalpipe.model.fitted import FittedModel
-from mahalpipe.stats.arrays import Floats, Mask
-from mahalpipe.stats.tails import chi2_tail, exact_tail
+from mahalpipe.model.scores import Scores
+from mahalpipe.stats.arrays import Floats, Ints, Mask
+from mahalpipe.stats.curves import Curves
+from mahalpipe.stats.gaussians import Gaussians
+from mahalpipe.stats.pooling import Sharpness
+from mahalpipe.stats.tails import chi2_tail, hotelling_tail, squared_at, studentised
 
 EXACT_BELOW_ROWS_PER_FEATURE = 1_000
+
+_ONE_PERCENT = 2.326  # as a normal score
+_MOST_LEVERAGE = 0.9  # sparse features give many rows a direction of their own, and a leverage of 1
+_UNSEEN_BREAK_P_VALUE = 1e-4
+_FINGERPRINT_SHIFT = 22  # keeps nine digits of a squared distance, of which rounding spares more
+_SIEVE_BITS = 22
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianLaw:
+    """The law that distances have if the rows are Gaussian. Arrays have one entry per stratum."""
+
+    exact: Mask  # where it allows for the size of the fit, rather than being chi-square
+    count: Floats
+    sharpness: Sharpness
+
+    @classmethod
+    def of(
+        cls, gaussians: Gaussians, exact: Mask | bool, sharpness: Sharpness | None = None
+    ) -> "GaussianLaw":
+        """Exact where that is asked for and there are rows enough."""
+        shape = gaussians.count.shape
+        dof = np.broadcast_to(gaussians.dof, shape)
+        sharpness = sharpness or Sharpness(dof, dof, np.ones(shape))
+        possible = np.isfinite(sharpness.dof) & (sharpness.dof > gaussians.factor.rank)
+        return cls(possible & exact, gaussians.count, sharpness)
+
+    def tail(self, scores: Scores, fitted: Mask, log: bool) -> Floats:
+        if not self.exact.any():
+            return chi2_tail(scores.squared, scores.rank, log)
+        if self.exact.all():
+            squared, dof = self._studentised(scores, fitted)
+            return hotelling_tail(squared, scores.rank, dof, log)
+        tail = chi2_tail(scores.squared, scores.rank, log)
+        rows = np.flatnonzero(self.exact[scores.codes])
+        exact = scores.take(rows)
+        squared, dof = self._studentised(exact, fitted[rows])
+        tail[rows] = hotelling_tail(squared, exact.rank, dof, log)
+        return tail
+
+    def _studentised(self, scores: Scores, fitted: Mask, *most: float) -> tuple[Floats, Floats]:
+        codes = scores.codes if len(self.count) > 1 else np.zeros(1, int)
+        dof, divisor, gain = (each[codes] for each in self.sharpness)
+        return studentised(
+            scores.squared, self.count[codes], divisor, fitted, *most
+        ) * gain, dof - fitted
+
+    def levels(self, scores: Scores, fitted: Mask, leverage: float = _MOST_LEVERAGE) -> Floats:
+        """The logarithm of each squared distance over about its 1% point. On that scale rows
+        compare across strata, ranks and fits. A fitted row is as if left out, up to `leverage`."""
+        codes = scores.codes if len(self.count) > 1 else np.zeros(1, int)
+        squared = scores.squared
+        if self.exact.any():
+            squared = np.where(
+                self.exact[codes], self._studentised(scores, fitted, leverage)[0], squared
+            )
+        dof = np.where(self.exact, self.sharpness.dof, np.inf)
+        if isinstance(scores.rank, int):
+            scale = squared_at(_ONE_PERCENT, np.array([scores.rank]), dof)[codes]
+        else:
+            scale = squared_at(_ONE_PERCENT, scores.rank, dof[codes])
+        with np.errstate(divide="ignore"):
+            return np.log(squared / scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """What the training rows showed of their own distances."""
+
+    law: GaussianLaw
+    holds: bool  # the training rows follow that law
+    reason: str  # why, for people
+    new: Curves  # for rows that the fit has not seen
+    fitted: Curves | None = None  # for its own rows, where they lie differently
+    log_scale: Floats | None = None  # (n_strata,): how widely each lies, under a shared covariance
+    break_share: float = 0.0  # of held-out training rows that break a constraint
+    n_rows: int = 0  # behind it
+    fingerprints: bytes | None = None  # of the fitted rows' distances, if the fit was small
+
+    def log_odds(self, scores: Scores, fitted: Mask) -> Floats:
+        levels = self.law.levels(scores, fitted)
+        if self.log_scale is not None:
+            levels -= self.log_scale[scores.codes]
+        if self.fitted is None or not fitted.any():
+            return self.new.log_odds_at(levels, scores.codes)
+        log_odds = self.fitted.log_odds_at(levels, scores.codes)
+        new = np.flatnonzero(~fitted)
+        log_odds[new] = self.new.log_odds_at(levels[new], scores.codes[new])
+        return log_odds
+
+    @cached_property
+    def _known(self) -> tuple[Ints, Mask]:
+        """The fingerprints with their neighbours, and a sieve that most other rows fail."""
+        stored = np.frombuffer(self.fingerprints or b"", "<u4")
+        known = np.sort(np.concatenate([stored - 1, stored, stored + 1]))
+        sieve = np.zeros(1 << min(_SIEVE_BITS, (16 * len(known)).bit_length()), bool)
+        sieve[known & np.uint32(len(sieve) - 1)] = True
+        return known, sieve
+
+    def recognises(self, scores: Scores) -> Mask:
+        """Which rows were fitted on: those at the very distance that a fitted row has."""
+        known, sieve = self._known
+        prints = fingerprints(scores)
+        fitted = sieve[prints & np.uint32(len(sieve) - 1)]
+        likely = prints[fitted]
+        fitted[fitted] = known.take(known.searchsorted(likely), mode="clip") == likely
+        return fitted
+
+
+def fingerprints(scores: Scores) -> Ints:
+    bits = scores.squared.view(np.int64) >> _FINGERPRINT_SHIFT
+    return (bits + scores.codes * 0x9E3779B1).astype("<u4")
 
 
 @dataclass(frozen=True, eq=False)
 class Law:
-    """The law that a model's distances are judged by."""
+    """The law that one model judges distances by, under its decision."""
 
-    exact: Mask  # (n_groups,): where the finite-sample law is used rather than chi-square
-    count: Floats  # (n_groups,)
-    dof: Floats  # (n_groups,)
-    reference: Floats | None
+    gaussian: GaussianLaw
+    calibration: Calibration | None
+    calibrated: bool  # the decision leaves the p-values to the calibration
+    empirical: bool
+    reference: Floats | None = None  # format 1 ranked rows among these, the -log p of training rows
 
     @classmethod
-    def of(cls, model: FittedModel) -> "Law":
-        setting = model.decision.p_values
-        gaussians = model.gaussians
-        count = gaussians.count
-        dof = np.broadcast_to(gaussians.dof, gaussians.count.shape)
-        exact = np.zeros(len(count), bool)
-        plain = model.spec.estimator == "sample" and not model.spec.weights
-        # Fitted rows lie nearer than new ones. Ranked by their exact p-values, they are alike.
-        by_size = setting == "empirical" or (setting == "auto" and model.classifier is None)
-        if setting == "exact" or (by_size and plain):
-            exact = np.isfinite(dof) & (dof > gaussians.factor.rank)
-        if by_size:
-            exact &= count < EXACT_BELOW_ROWS_PER_FEATURE * len(model.features)
-        return cls(exact, count, dof, model.reference if setting == "empirical" else None)
+    def choose(
+        cls,
+        setting: str,
+        gaussians: Gaussians,
+        calibration: Calibration | None,
+        reference: Floats | None = None,
+    ) -> "Law":
+        if setting in ("chi2", "exact") or calibration is None:
+            return cls(GaussianLaw.of(gaussians, setting == "exact"), calibration, False, False)
+        empirical = setting == "empirical" or not calibration.holds
+        return cls(calibration.law, calibration, True, empirical, reference)
 
     @property
     def name(self) -> str:
-        if self.reference is not None:
-            return "empirical"
-        return "exact" if self.exact.any() else "chi2"
+        return "empirical" if self.empirical else "exact" if self.gaussian.exact.any() else "chi2"
 
-    def p_values(self, scores: Scores, fitted: Mask | None, log: bool = False) -> Floats:
-        """`fitted` marks the rows that the model was fitted on. `log` is the natural logarithm."""
+    @property
+    def tells_fitted_rows_apart(self) -> bool:
+        two_curves = (
+            self.empirical and self.calibration is not None and self.calibration.fitted is not None
+        )
+        return bool(two_curves or self.gaussian.exact.any())
+
+    @property
+    def recognises_rows(self) -> bool:
+        """Whether it knows the fitted rows itself, or must be told."""
+        return self.calibration is not None and self.calibration.fingerprints is not None
+
+    @property
+    def flags_every_break(self) -> bool:
+        return not (self.calibrated and self.calibration and self.calibration.break_share)
+
+    def fitted_rows(self, scores: Scores, told: Mask | None = None) -> Mask:
+        if self.calibration and self.recognises_rows and self.tells_fitted_rows_apart:
+            return self.calibration.recognises(scores)
+        return np.zeros(len(scores.squared), bool) if told is None else told
+
+    def p_values(self, scores: Scores, fitted: Mask, log: bool = False) -> Floats:
+        """`log` is the natural logarithm, which stays finite where the p-value underflows."""
+        with np.errstate(all="ignore"):
+            p_values = self._within_kept_directions(scores, fitted, log)
+            if scores.broken is not None and scores.broken.any():
+                rows = np.flatnonzero(scores.broken)
+                log_p = self._with_break(p_values[rows] if log else np.log(p_values[rows]))
+                p_values[rows] = log_p if log else np.exp(log_p)
+        return p_values
+
+    def _within_kept_directions(self, scores: Scores, fitted: Mask, log: bool) -> Floats:
+        if not (self.empirical and self.calibration):
+            return self.gaussian.tail(scores, fitted, log)
+        log_odds = self.calibration.log_odds(scores, fitted)
+        return -np.logaddexp(0.0, log_odds) if log else 1 / (1 + np.exp(log_odds))
+
+    def _with_break(self, log_p: Floats) -> Floats:
+        """At most the share of held-out rows that break a constraint, and still falling with the
+        distance: the odds against the two add up."""
+        if not (self.calibrated and self.calibration):
+            return np.full(len(log_p), -np.inf)
+        unseen = min(1 / (self.calibration.n_rows + 1), _UNSEEN_BREAK_P_VALUE)
+        share = self.calibration.break_share or unseen
+        return -np.logaddexp(-log_p, np.log(1 / share - 1))
+
+
+class FirstLaw(Law):
+    """The law of a format-1 model, whose `empirical` was a rank among Gaussian p-values."""
+
+    def _within_kept_directions(self, scores: Scores, fitted: Mask, log: bool) -> Floats:
         if self.reference is None:
-            return self._tail(scores, fitted, log)
-        surprise = self.surprise(scores, fitted)
-        order = np.argsort(surprise)  # a search in order stays in the processor's cache
-        as_large = np.empty(len(order))
-        as_large[order] = len(self.reference) - np.searchsorted(self.reference, surprise[order])
-        p_values = np.where(np.isinf(surprise), 0.0, (as_large + 1) / (len(self.reference) + 1))
-        p_values[np.isnan(surprise)] = np.nan
-        with np.errstate(divide="ignore"):
-            return np.log(p_values) if log else p_values
-
-    def surprise(self, scores: Scores, fitted: Mask | None) -> Floats:
-        """-log p under the Gaussian law: it orders rows whose degrees of freedom differ."""
-        return -self._tail(scores, fitted, log=True)
-
-    def _tail(self, scores: Scores, fitted: Mask | None, log: bool) -> Floats:
-        squared = scores.squared
-        rank = scores.rank
-        codes = scores.codes
-        if not self.exact.any():
-            return chi2_tail(squared, rank, log)
-        if fitted is None:
-            fitted = np.zeros(len(codes), bool)
-        if self.exact.all():
-            return exact_tail(squared, rank, self.count[codes], self.dof[codes], fitted, log)
-        tail = chi2_tail(squared, rank, log)
-        rows = np.flatnonzero(self.exact[codes])
-        rank = rank if isinstance(rank, int) else rank[rows]
-        codes = codes[rows]
-        count = self.count[codes]
-        dof = self.dof[codes]
-        tail[rows] = exact_tail(squared[rows], rank, count, dof, fitted[rows], log)
-        return tail
+            return self.gaussian.tail(scores, fitted, log)
+        surprise = -self.gaussian.tail(scores, fitted, log=True)
+        as_large = len(self.reference) - self.reference.searchsorted(surprise)
+        p_values = np.where(np.isnan(surprise), np.nan, (as_large + 1) / (len(self.reference) + 1))
+        return np.log(p_values) if log else p_values

@@ -43,10 +43,12 @@ def _from_format_1(body: Document) -> Document:
     settings = body["settings"]
     label = settings["classify.label"]
     group_by = settings["group_by"]
+    survey_mean = body["overall"]["mean"][0]
     classify = {
         name: settings[f"classify.{name}"]
         for name in ("label", "method", "priors", "holdout", "svm")
     }
+    classify |= {"priors": classify["priors"] or "proportional", "holdout_by_place": True}
     return {
         "features": body["features"],
         "spec": {
@@ -75,7 +77,8 @@ def _from_format_1(body: Document) -> Document:
             "small": body["small"],
         },
         "gaussians": body["gaussians"],
-        "provenance": body["training"] | {"warnings": body["warnings"], "format_version": 1},
+        "provenance": body["training"]
+        | {"warnings": body["warnings"], "survey_mean": survey_mean, "format_version": 1},
         "unstratified": body["overall"],
         "pca": body["pca"],
         "classifier": body["classifier"],

@@ -40,6 +40,8 @@ class ClassSpec:
     priors: str | dict[str, float] | None
     holdout: float
     svm: Svm | None = None
+    holdout_by_place: bool | None = None  # format 1 held rows out by file and row, not by value
+    never_held_out: tuple[str, ...] | None = None  # classes that the holdout would have emptied
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class FitSpec:
     pca: PcaSettings | None = None
     null_values: NullValues = None
     stated: str | None = None  # a hash of the mean and the matrix, where the job states them
+    uses_gaps: bool | None = None  # rows that lack some features are fitted on too
     seed: int | None = None  # None where nothing in the fit is random
 
     @classmethod
@@ -72,6 +75,7 @@ class FitSpec:
             pca=model.pca,
             null_values=job.training.null_values,
             stated=stated,
+            uses_gaps=job.missing == "partial",
             seed=model.seed,
         )
 

@@ -56,6 +56,7 @@ class Strata(Division):
     values: tuple[Stratum, ...]
     label_type: str | None = None  # the Arrow type of the classes
     small: Mask | None = None  # (n_strata,): leans on the pooled covariance
+    single: Mask | None = None  # (n_strata,): was fitted on one row
 
     def __len__(self) -> int:
         return len(self.values)

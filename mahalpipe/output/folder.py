@@ -10,7 +10,7 @@ from typing import Any
 
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import seal, unseal
-from mahalpipe.errors import JobError, RunError, UserError, listed
+from mahalpipe.errors import InputChangedError, JobError, RunError, UserError, listed
 from mahalpipe.output.lock import locked
 from mahalpipe.output.manifest import Manifest, entry_in_footer
 from mahalpipe.storage import Stat, store_for
@@ -142,11 +142,14 @@ class OutputFolder:
         """Until the journal is written nothing has changed; after that, the change will be made."""
         assert self._check_lock is not None
         self._check_lock()
+        staged = {f"{STAGING}/{name}" for name in self.store.names(self.at(STAGING))}
+        if any(source.startswith(STAGING) and source not in staged for source, _ in moves):
+            raise InputChangedError(f"Another run has changed {self.path}. Run the job again.")
         moves = list(moves)
         for name, contents in {**files, MANIFEST: manifest.to_bytes()}.items():
-            staged = f"{STAGING}/{name.rpartition('/')[2]}"
-            self.store.write(self.at(staged), contents)
-            moves.append((staged, name))
+            draft = f"{STAGING}/{name.rpartition('/')[2]}"
+            self.store.write(self.at(draft), contents)
+            moves.append((draft, name))
         complete = any(entry.path for entry in manifest.entries)
         journal = Journal(list(moves), deletions, complete)
         self.store.write(self.at(JOURNAL), seal(journal, "journal"))

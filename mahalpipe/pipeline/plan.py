@@ -88,11 +88,17 @@ class RunPlan:
         """None until the model is known."""
         return self._due(self.model) if self.model and self.input else None
 
+    def fit_key_of(self, model: FittedModel) -> str | None:
+        """None for a model that the caller brought, which no later run may take for the job's."""
+        own = model is self.model or model.provenance.fit_key == self.fit_key
+        return self.fit_key if own else None
+
     def due_from(self, model: FittedModel) -> Due:
         return self.due if self.due and model is self.model else self._due(model)
 
     def _due(self, model: FittedModel) -> Due:
-        assert self.input is not None
+        if self.input is None:
+            raise JobError('This plan is for a fit alone. To score, plan with mode="run".')
         scoring = ScoringPlan.make(self.job, model, self.input)
         existing = self.contents.manifest.entries
         rescore = self.job.output.rescore

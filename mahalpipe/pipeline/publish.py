@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import cast
 
 from mahalpipe.encoding import indented, plain
-from mahalpipe.errors import InputChangedError, listed
+from mahalpipe.errors import InputChangedError, JobError, listed
 from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output.arrangement import SUPERSEDED, Arrangement, arrange, irreplaceable
@@ -31,6 +31,8 @@ class Staged:
 def publish_run(
     plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder
 ) -> RunSummary:
+    if staged and staged.due.scoring.scorer.model.model_id != model.model_id:
+        raise JobError("The staged scores are another model's. Publish the model that gave them.")
     if summary := _committed_already(plan, model, staged, folder):
         return summary
     if staged and staged.outcome:
@@ -55,7 +57,9 @@ def _committed_already(
     manifest = folder.contents().manifest
     result_key = staged.due.result_key if staged else None
     if (manifest.model_id, manifest.result_key) != (model.model_id, result_key):
-        raise InputChangedError(f"Another run has changed {folder.path}. Run the job again.")
+        raise InputChangedError(
+            f"Another run has changed {folder.path} since the plan. Plan again."
+        )
     return cast(RunSummary | None, folder.summary())
 
 
@@ -78,7 +82,7 @@ def _commit_model(plan: RunPlan, model: FittedModel, folder: OutputFolder) -> Ru
     summary = _finished(summary, plan, model)
     files = model_files(model) | {"summary.json": _json(summary)}
     names = [*files, *(name for name in manifest.files if name == "report.html")]
-    following = Manifest(manifest.entries, names, plan.fit_key, model.model_id)
+    following = Manifest(manifest.entries, names, plan.fit_key_of(model), model.model_id)
     folder.commit(following, files, [], [name for name in manifest.files if name not in names])
     return summary
 
@@ -99,7 +103,7 @@ def _commit_scores(
     summary["seconds"] = round(time.time() - plan.started, 3)
     files["summary.json"] = _json(summary)
     deletions += [name for name in plan.contents.manifest.files if name not in files]
-    following = Manifest(entries, [*files], plan.fit_key, model.model_id, due.result_key)
+    following = Manifest(entries, [*files], plan.fit_key_of(model), model.model_id, due.result_key)
     folder.commit(following, files, moves, deletions)
     return summary
 
@@ -166,7 +170,7 @@ def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: Outp
         folder.tidy("staging")
         folder.tidy("tallies", set(map(staged.due.scoring.tally_key, staged.due.reconciled.due)))
     if plan.fit and model.provenance.files_read:
-        folder.tidy("moments", plan.fit.rows.survey_keys)
+        folder.tidy("moments", model.provenance.cache_keys)
     if staged and (plan.fit or plan.job.model.path):
         folder.tidy("csv", plan.copies)
 

@@ -3,7 +3,7 @@ after a failure."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mahalpipe.engine import Engine, Progress
 from mahalpipe.fitting.models import fit_model
@@ -41,7 +41,8 @@ def fit(plan: RunPlan, workspace: Workspace) -> FittedModel:
     if plan.model:
         return plan.model
     assert plan.fit is not None
-    return fit_model(plan.fit, workspace.engine, workspace.folder.cache("moments", not plan.force))
+    model = fit_model(plan.fit, workspace.engine, workspace.folder.cache("moments", not plan.force))
+    return replace(model, provenance=replace(model.provenance, fit_key=plan.fit_key))
 
 
 def score(plan: RunPlan, model: FittedModel, workspace: Workspace) -> Staged:

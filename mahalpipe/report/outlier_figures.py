@@ -47,15 +47,18 @@ def _survival(tally: Tally) -> tuple[Floats, Floats]:
     return edges, 1 - np.cumsum(counts) / max(counts.sum(), 1)
 
 
-def cutoff_distance(summary: Facts, tally: Tally) -> float | None:
-    """The distance that the rule flags at the model's full rank, or where flagged rows begin."""
-    rule = summary["rule"]
-    if "distance" in rule:
-        return float(rule["distance"])
-    if "alpha" in rule and summary["p_values"] != "empirical":
-        return float(chi_quantiles(np.array([rule["alpha"]]), summary["rank"])[0])
-    edges, beyond = _survival(tally)
+def cutoff_distance(model: FittedModel, tally: Tally) -> float | None:
+    """The distance that the rule flags in the largest stratum, or where flagged rows begin."""
+    decision = model.decision
+    if decision.rule == "distance":
+        return decision.limit
     flagged = tally.outliers.counts.sum() / max(tally.scored.counts.sum(), 1)
+    if decision.rule == "alpha" and not (model.law.empirical and flagged):
+        gaussians = model.gaussians
+        ranks = np.broadcast_to(gaussians.factor.rank, gaussians.count.shape)
+        largest = np.lexsort((gaussians.count, ranks))[-1:]
+        return float(np.sqrt(model.squared_at(decision.limit, largest)[0]))
+    edges, beyond = _survival(tally)
     return float(edges[np.argmax(beyond <= flagged + 1e-12)]) if flagged and len(edges) else None
 
 

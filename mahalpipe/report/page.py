@@ -65,7 +65,7 @@ def _figures(
     partitions: list[dict[str, Any]],
 ) -> dict[str, Any]:
     plane = Plane.of(model)
-    cutoff = outlier_figures.cutoff_distance(summary, tally)
+    cutoff = outlier_figures.cutoff_distance(model, tally)
     figures: dict[str, Any] = {
         "scatter": outlier_figures.scatter(model, plane, tally, cutoff),
         "histogram": outlier_figures.histogram(tally, model.rank, cutoff),

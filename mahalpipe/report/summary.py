@@ -6,18 +6,18 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from mahalpipe.encoding import plain
 from mahalpipe.errors import listed
 from mahalpipe.job import Settings
-from mahalpipe.model.distances import Note
 from mahalpipe.model.evaluation import evaluation
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.scores import Note, Scores
 from mahalpipe.output.manifest import Entry
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.scoring.staging import Finished, ScoringPlan
 from mahalpipe.scoring.tally import Tally, farthest
 from mahalpipe.sources.files.partitions import partition_order
 from mahalpipe.stats.arrays import ratio
-from mahalpipe.stats.tails import chi2_tail
 from mahalpipe.version import FORMAT_VERSION
 
 Facts = dict[str, Any]
@@ -50,6 +50,10 @@ class RunSummary(TypedDict, total=False):
     expected_outlier_rate: float | None
     rule: dict[str, float]
     p_values: str
+    p_values_reason: str
+    clear_outliers: int
+    left_out: Facts | None
+    scored_own_rows: bool
     notes: dict[str, int]
     leading_outliers: list[Facts]
     worst_groups: list[Facts]
@@ -71,6 +75,7 @@ def describe_model(model: FittedModel) -> RunSummary:
         "features": model.feature_names,
         "rank": model.rank,
         "training": {name: getattr(provenance, name) for name in _TRAINING_FACTS},
+        "left_out": plain(provenance.left_out),
         "warnings": list(provenance.warnings),
     }
     if strata.group_by:
@@ -125,14 +130,14 @@ def with_scores(
 ) -> RunSummary:
     """Totals cover all of `entries`; the rest, the rows in `tally`."""
     model = scoring.scorer.model
-    law = scoring.scorer.law
+    law = model.law
     decision = model.decision
     rows = sum(entry.rows for entry in entries)
     scored = sum(entry.scored for entry in entries)
     outliers = sum(entry.outliers for entry in entries)
     expected = decision.limit if decision.rule == "alpha" else None
-    if decision.rule == "distance" and law.reference is None:
-        expected = float(chi2_tail(np.array([decision.limit**2]), model.rank)[0])
+    if decision.rule == "distance":
+        expected = _share_beyond(model, decision.limit)
     notes = zip(tally.notes.values, tally.notes.counts, strict=True)
     summary = summary | {
         "rows": {"fitted": model.provenance.rows, "scored": scored, "skipped": rows - scored},
@@ -141,6 +146,11 @@ def with_scores(
         "expected_outlier_rate": expected,
         "rule": {decision.rule: decision.limit},
         "p_values": law.name,
+        "p_values_reason": _law_reason(model),
+        "clear_outliers": min(
+            tally.small_p_values.n_discoveries(), int(tally.outliers.counts.sum())
+        ),
+        "scored_own_rows": job.train is None and not job.model.path and not model.spec.stated,
         "notes": {Note(note).name: count for note, count in notes if note},
         "leading_outliers": list(map(_public, tally.leaders)),
     }
@@ -153,6 +163,26 @@ def with_scores(
     return summary | {
         "warnings": [*summary["warnings"], *_warnings(job, scoring.scorer, tally, summary)]
     }
+
+
+def _share_beyond(model: FittedModel, distance: float) -> float:
+    """The share of ordinary new rows that lie further out."""
+    codes = np.arange(len(model.strata))
+    ranks = model.gaussians.factor.rank[model.gaussians.entries(codes)]
+    nothing = np.zeros(len(codes), np.uint8)
+    p_values = model.law.p_values(
+        Scores(np.full(len(codes), distance**2), ranks, codes, nothing), nothing > 0
+    )
+    return float(np.average(p_values, weights=np.minimum(model.gaussians.count, 1e300)))
+
+
+def _law_reason(model: FittedModel) -> str:
+    """Why the p-values follow the law that they do, in words that follow "because"."""
+    if model.decision.p_values != "auto":
+        return "`outliers.p_values` says so"
+    if model.calibration is None:
+        return "the model holds no training distances to check it by"
+    return model.calibration.reason
 
 
 def _evaluated_on(job: Settings, scoring: ScoringPlan) -> tuple[str, bool]:
@@ -216,7 +246,6 @@ def _worst_groups(model: FittedModel, tally: Tally) -> list[Facts]:
 
 def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: RunSummary) -> Iterator[str]:
     model = scorer.model
-    law = scorer.law
     notes = summary["notes"]
     if not (summary["rows"]["scored"] or summary["rows"]["skipped"]):
         yield "The input has no rows" + " that meet `input.where`" * bool(job.input.where) + "."
@@ -236,34 +265,27 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: RunSummary) 
     if unknown := (summary.get("evaluation") or {}).get("unknown_labels"):
         yield f"Rows counted as errors because the model has not seen their label: {unknown:,}."
 
+    if not model.law.calibrated and not model.law.empirical:
+        yield from _law_warnings(model, tally, summary)
+
+
+def _law_warnings(model: FittedModel, tally: Tally, summary: RunSummary) -> Iterator[str]:
+    """For a Gaussian law that was stated, or that nothing has checked."""
     # Judged without any history, which earlier models scored.
     scored = int(tally.scored.counts.sum())
-    outliers = int(tally.outliers.counts.sum())
     expected = summary["expected_outlier_rate"]
-    if scored and expected and law.reference is None:
-        outliers -= notes.get("breaks_constraint", 0)  # flagged under any law
+    if scored and expected:
+        outliers = int(tally.outliers.counts.sum()) - summary["notes"].get("breaks_constraint", 0)
         observed = outliers / scored
-        noise = math.sqrt(expected / scored)
-        surprising = abs(observed - expected) > 4 * noise and outliers != 1
+        surprising = abs(observed - expected) > 4 * math.sqrt(expected / scored) and outliers != 1
         # Where classes overlap, a row far from its own class is near another, so few are flagged.
         least = 0 if model.strata.label else expected / 2
         if surprising and not least <= observed < expected * 2:
+            setting = "auto" if model.calibration else "empirical"
             yield (
                 f"{observed:.2%} of the rows are outliers, where Gaussian data would give "
                 f"{expected:.2%}. If the data is skewed rather than faulty, set "
-                "`outliers.p_values: empirical`."
+                f"`outliers.p_values: {setting}`."
             )
-    if law.reference is not None and expected and expected * (len(law.reference) + 1) <= 1:
-        yield (
-            f"With {len(law.reference):,} training distances, no empirical p-value can fall below "
-            f"alpha ({expected:g}). Raise alpha, or train on more rows."
-        )
-    if law.reference is not None and model.decision.rule == "fdr":
-        needed = scored / (model.decision.limit * (len(law.reference) + 1))
-        if needed > max(outliers, 1):
-            yield (
-                f"Empirical p-values have a floor, so `fdr` flags no row here unless {needed:,.0f} "
-                "or more lie beyond every training row. Use `alpha` or `top`."
-            )
-    if model.decision.p_values == "exact" and model.spec.estimator != "sample":
+    if model.decision.p_values == "exact" and model.spec.estimator not in ("auto", "sample"):
         yield "The `exact` law assumes a sample covariance. For this estimator it is approximate."

@@ -27,9 +27,7 @@ def counted(count: int, noun: str) -> str:
 
 def rule_text(summary: Facts) -> str:
     [(kind, limit)] = summary["rule"].items()
-    return f"{kind} {limit:,}" + (
-        f", {summary['p_values']} p-values" if kind in ("alpha", "fdr") else ""
-    )
+    return f"{kind} {limit:,}"
 
 
 def evaluation_text(evaluation: Facts) -> str:
@@ -41,6 +39,43 @@ def evaluation_text(evaluation: Facts) -> str:
         f"{percent(evaluation['accuracy'])}, {evaluation['correct']:,} of {evaluation['rows']:,} "
         f"{rows} rows, kappa {number(evaluation['kappa'])}{flattered}"
     )
+
+
+def law_text(summary: Facts) -> str:
+    laws = {
+        "empirical": "From the training distances",
+        "exact": "From the exact Gaussian law",
+        "chi2": "From the chi-square law",
+    }
+    return f"{laws[summary['p_values']]}, because {summary['p_values_reason']}"
+
+
+def clear_text(summary: Facts) -> str:
+    clear = summary["clear_outliers"]
+    text = f"{clear:,} stand{'s' * (clear == 1)} clear of the tail of ordinary rows"
+    ranked = summary["p_values"] == "empirical" and summary["scored_own_rows"]
+    if ranked and "alpha" in summary["rule"]:
+        text += f"; the rest are its far end, about {summary['rule']['alpha'] * 100:g}% by design"
+    return text
+
+
+def left_out_text(left_out: Facts) -> str:
+    parts = []
+    if count := left_out["wild_rows"]:
+        places = "; ".join(left_out["examples"][:3]) + "; ..." * (count > 3)
+        parts.append(
+            f"{counted(count, 'wild row')} in {listed(left_out['wild_features'], 4)} ({places})"
+        )
+    if codes := left_out["no_data"]:
+        found = (
+            f"{', '.join(f'{code:.10g}' for code in each)} in {name}"
+            for name, each in codes.items()
+        )
+        parts.append(
+            f"{counted(left_out['no_data_values'], 'value')} taken to mean no data "
+            f"({listed(found, 4)})"
+        )
+    return " and ".join(parts)
 
 
 def alert_text(alert: Facts) -> str:
@@ -62,9 +97,11 @@ def model_facts(summary: Facts, rows: int) -> Iterator[tuple[str, str]]:
     origin = (
         "stated"
         if summary["estimator"] == "stated"
-        else f"{summary['estimator']} covariance of {counted(rows, 'row')}"
+        else f"{summary['estimator']} fit of {counted(rows, 'row')}"
     )
     yield "Model", f"{summary['model_id']}, {origin}"
+    if left_out := summary.get("left_out"):
+        yield "Left out", left_out_text(left_out)
     if groups := summary.get("groups"):
         yield "Groups", f"{groups['total']:,} by {listed(groups['by'])}"
     if classes := summary.get("classes"):
@@ -91,6 +128,9 @@ def summary_facts(summary: Facts) -> Iterator[tuple[str, str]]:
             f"; {percent(expected)} expected" if expected else ""
         )
         yield "Outliers", f"{summary['outliers']:,} ({rate}) at {rule_text(summary)}"
+        if "p_values_reason" in summary:
+            yield "", clear_text(summary)
+            yield "P-values", law_text(summary)
     work = f"{files['read_for_fit']:,} read for the fit, {files['scored']:,} scored"
     idle = not (files["read_for_fit"] or files["scored"] or summary.get("partitions"))
     yield (

@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.job.schema import Output
-from mahalpipe.model.distances import Note, class_distances, euclidean_distance, score_rows
+from mahalpipe.model.distances import class_distances, euclidean_distance, score_rows
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.scores import Note
 from mahalpipe.model.spec import FitSpec
-from mahalpipe.scoring.scorer import Scorer, Verdict
+from mahalpipe.model.verdicts import Verdict
+from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.sources.arrow import filtered, text_array, to_arrow
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.catalog import Catalog
@@ -76,8 +78,16 @@ def result_batch(
 def added_schema(scorer: Scorer, output: Output) -> pa.Schema:
     columns = scorer.model.gaussians.mean[:1].T
     scores = score_rows(scorer.model, columns, posteriors=scorer.posteriors)
+    flags = np.ones(1, bool)
     verdict = Verdict(
-        columns, scores, scores.squared, scores.squared, np.ones(1, bool), None, None, None
+        scorer.model,
+        columns,
+        scores,
+        ~flags,
+        distance=scores.squared,
+        p_value=scores.squared,
+        is_outlier=flags,
+        scored=None,
     )
     return pa.schema(
         [(name, each.type) for name, each in added_columns(scorer, verdict, output).items()]
@@ -90,7 +100,7 @@ def added_columns(scorer: Scorer, verdict: Verdict, output: Output) -> dict[str,
     scored = verdict.scored
     columns = {
         "mahalanobis": to_arrow(verdict.distance, scored),
-        "p_value": to_arrow(verdict.p_values, scored),
+        "p_value": to_arrow(verdict.p_value, scored),
         "is_outlier": to_arrow(verdict.is_outlier, scored),
         "score_note": pa.nulls(len(scores.notes), pa.string()),
     }
@@ -132,7 +142,7 @@ def _extra(name: str, scorer: Scorer, verdict: Verdict) -> dict[str, pa.Array]:
         case "mahalanobis_sq":
             return {name: to_arrow(scores.squared, scored)}
         case "log10_p_value":
-            log_p = scorer.law.p_values(scores, verdict.fitted, log=True)
+            log_p = verdict.p_values(log=True)
             return {name: to_arrow(log_p / math.log(10), scored)}
         case "euclidean":
             return {name: to_arrow(euclidean_distance(model, values, scores.codes), scored)}

@@ -24,8 +24,8 @@ class Plane:
         overall = model.overall
         pca = model.pca
         if len(names) <= 2 and (pca is None or len(pca.loadings) < 2):
-            origin = np.zeros(len(names))
-            axes = np.eye(2, len(names))
+            origin: Floats = np.zeros(len(names))
+            axes: Floats = np.eye(2, len(names))
             labels = (names[0], names[1] if len(names) == 2 else "distance")
             whole = pca is None and len(names) == 2
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,15 @@ from mahalpipe.engine import Engine, budget
 from mahalpipe.engine.passes import run_pass
 from mahalpipe.job import Settings
 from mahalpipe.model.decision import Decision
-from mahalpipe.model.distances import Note, Scores, score_rows
+from mahalpipe.model.distances import score_rows, without_no_data
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.model.law import Law
+from mahalpipe.model.scores import Note, Scores
+from mahalpipe.model.verdicts import Measured, Verdict
 from mahalpipe.sources.batches import Batch, Reader
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.selection import Selector, missing_value
 from mahalpipe.sources.units import Unit
-from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask
+from mahalpipe.stats.arrays import Floats, Ints, Mask
 from mahalpipe.stats.selection import PValueCounts, Top
 
 if TYPE_CHECKING:
@@ -29,31 +31,14 @@ _CLASS_VALUES_PER_BATCH = 1 << 21
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
-    """A judged batch."""
-
-    columns: Columns
-    scores: Scores
-    distance: Floats
-    p_values: Floats
-    is_outlier: Mask  # False for a row that was not scored
-    scored: Mask | None  # None when every row was
-    fitted: Mask | None
-    labels: Ints | None  # true class codes: -1 for one that the model lacks, or `NO_LABEL`
-
-    @property
-    def noteworthy(self) -> Mask:
-        """The rows that `output.rows: outliers` keeps."""
-        return self.is_outlier | ~self.scores.scored
-
-
-@dataclass(frozen=True, eq=False)
 class Membership:
-    """Recognises the rows that the model was fitted on, which the exact law treats apart."""
+    """Recognises the rows of a large fit by their files. Its law treats them apart from new
+    rows."""
 
     identities: frozenset[str]  # of the training files
     where: "Expression | None"
     selector: Selector
+    with_gaps: bool
 
     @classmethod
     def make(cls, model: FittedModel, dataset: Dataset[Unit]) -> "Membership | None":
@@ -65,7 +50,12 @@ class Membership:
         if dataset.where and dataset.where.text == where:
             where = None
         selector = Selector.of(model.spec, model.feature_names, refuse_missing=False)
-        return cls(identities, dataset.filtered_by(where, "train").where, selector)
+        return cls(
+            identities,
+            dataset.filtered_by(where, "train").where,
+            selector,
+            bool(model.spec.uses_gaps),
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -82,8 +72,10 @@ class Membership:
             fitted &= batch.meets(self.where)
         if labels is not None:
             fitted &= labels == scores.codes
-        fitted &= self.selector.eligible(batch)
-        return fitted & (scores.notes != Note.partial)
+        if self.selector.weights or self.selector.holdout:
+            eligible = self.selector.candidates(batch).eligible
+            fitted &= True if eligible is None else eligible
+        return fitted if self.with_gaps else fitted & (scores.notes != Note.partial)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +92,6 @@ class Scorer:
 
     model: FittedModel
     reader: Reader
-    law: Law
     posteriors: bool
     label: str | None  # the column of true classes, if the input has it
     membership: Membership | None
@@ -118,8 +109,8 @@ class Scorer:
         label = strata.label if strata.label in catalog else None
         if label:
             catalog.require_plain(label, "classify.label", everywhere=False)
-        law = Law.of(model)
-        membership = Membership.make(model, dataset) if law.exact.any() else None
+        must_be_told = model.law.tells_fitted_rows_apart and not model.law.recognises_rows
+        membership = Membership.make(model, dataset) if must_be_told else None
         reader = Reader.for_catalog(
             catalog,
             model.features,
@@ -133,7 +124,7 @@ class Scorer:
             fitting = max(_CLASS_VALUES_PER_BATCH // len(strata), 2048)
             reader = reader.with_request(batch_rows=min(reader.request.batch_rows, fitting))
         posteriors = "class_probabilities" in job.output.extra
-        return cls(model.for_input(reader.resolution), reader, law, posteriors, label, membership)
+        return cls(model.for_input(reader.resolution), reader, posteriors, label, membership)
 
     @property
     def shared_bytes(self) -> int:
@@ -154,18 +145,19 @@ class Scorer:
         return replace(scorer, cutoff=Cutoff(found.cutoff() if found else 0.0))
 
     def _top(self, batch: Batch) -> Top:
-        scores, fitted, _ = self.measure(batch)
-        surprise = self.law.surprise(scores, fitted)[scores.scored]
-        positions = self._positions(batch)[scores.scored]
-        return Top.from_scores(int(self.model.decision.limit), surprise, positions)
+        measured = self.measure(batch)
+        scored = measured.scores.scored
+        surprise = measured.surprise()[scored]
+        return Top.from_scores(
+            int(self.model.decision.limit), surprise, self._positions(batch)[scored]
+        )
 
     def _small_p_values(self, batch: Batch) -> PValueCounts:
-        scores, fitted, _ = self.measure(batch)
-        p_values = self.law.p_values(scores, fitted)[scores.scored]
+        measured = self.measure(batch)
+        p_values = measured.p_values()[measured.scores.scored]
         return PValueCounts.from_p_values(self.model.decision.limit, p_values)
 
-    def measure(self, batch: Batch) -> tuple[Scores, Mask | None, Ints | None]:
-        """The scores, which rows were fitted on, and the true classes."""
+    def measure(self, batch: Batch) -> Measured:
         model = self.model
         groups = labels = None
         if model.strata.group_by:
@@ -175,36 +167,21 @@ class Scorer:
             strata, codes = batch.strata([self.label])
             unlabelled = [stratum == (None,) for stratum in strata]
             labels = np.where(unlabelled, NO_LABEL, model.strata.codes_of(strata))[codes]
-        missing = model.decision.missing
-        scores = score_rows(model, batch.features, groups, missing == "partial", self.posteriors)
-        if missing == "error" and (scores.notes == Note.missing).any():
+        columns = without_no_data(model, batch.features)
+        scores = score_rows(model, columns, groups, self.posteriors)
+        if model.decision.missing == "error" and (scores.notes == Note.missing).any():
             raise missing_value(batch, tuple(model.feature_names))
-        fitted = self.membership.fitted(batch, scores, labels) if self.membership else None
-        return scores, fitted, labels
+        told = self.membership.fitted(batch, scores, labels) if self.membership else None
+        return Measured(model, columns, scores, model.law.fitted_rows(scores, told), labels)
 
     def judge(self, batch: Batch) -> Verdict:
-        scores, fitted, labels = self.measure(batch)
-        distance = np.sqrt(scores.squared)
-        p_values = self.law.p_values(scores, fitted)
-        is_outlier = self._flags(batch, distance, p_values)
-        scored = None if scores.notes.max() < Note.missing else scores.scored
-        if scored is not None:
-            is_outlier &= scored
-        if self.model.decision.reject:
-            notes = np.maximum(scores.notes, is_outlier * np.uint8(Note.rejected))
-            scores = replace(scores, notes=notes)
-        return Verdict(
-            batch.features, scores, distance, p_values, is_outlier, scored, fitted, labels
-        )
-
-    def _flags(self, batch: Batch, distance: Floats, p_values: Floats) -> Mask:
-        decision = self.model.decision
         if self.cutoff is None:
-            return (
-                p_values < decision.limit if decision.rule == "alpha" else distance > decision.limit
-            )
-        if (chosen := self.cutoff.positions) is None:
-            return p_values <= self.cutoff.p_value
+            return Verdict.of(self.measure(batch))
+        return Verdict.of(self.measure(batch), partial(self._beyond_cutoff, self.cutoff, batch))
+
+    def _beyond_cutoff(self, cutoff: Cutoff, batch: Batch, p_values: Floats) -> Mask:
+        if (chosen := cutoff.positions) is None:
+            return p_values <= cutoff.p_value
         positions = self._positions(batch)
         first, last = chosen.searchsorted([positions[0], positions[-1] + 1])
         flags = np.zeros(len(batch), bool)

@@ -8,15 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.model.evaluation import confusion_counts
+from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.plane import Plane
-from mahalpipe.scoring.scorer import NO_LABEL, Scorer, Verdict
+from mahalpipe.scoring.scorer import NO_LABEL, Scorer
 from mahalpipe.scoring.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
 from mahalpipe.sources.batches import Batch
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, select, stacked
 from mahalpipe.stats.counts import Counts, log_bins
 from mahalpipe.stats.reasons import leading_reasons
-from mahalpipe.stats.selection import leading
+from mahalpipe.stats.reference import CLEAR_RATE
+from mahalpipe.stats.selection import PValueCounts, leading
+
+_CLEAR_BITS = 3
 
 
 def looks_like_id(name: str) -> bool:
@@ -75,6 +79,7 @@ class Tallier:
                 Counts.of(codes) if len(model.strata) > 1 else Counts.repeated(0, len(codes)),
                 Counts.of(scores.codes[outliers]),
                 confusion,
+                PValueCounts.from_p_values(CLEAR_RATE, verdict.p_value[scored], _CLEAR_BITS),
                 self._sample(batch, verdict),
                 self._describe(
                     batch, verdict, contenders[leading(verdict.distance[contenders], LEADERS)]
@@ -119,7 +124,7 @@ class Tallier:
                 "row": number + 1,
                 "ids": {name: _text(column[row : row + 1]) for name, column in ids.items()},
                 "mahalanobis": float(verdict.distance[row]),
-                "p_value": float(verdict.p_values[row]),
+                "p_value": float(verdict.p_value[row]),
                 "reasons": [
                     {
                         "feature": names[int(feature)],

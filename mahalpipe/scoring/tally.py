@@ -7,6 +7,8 @@ import numpy as np
 
 from mahalpipe.stats.arrays import Floats
 from mahalpipe.stats.counts import Counts
+from mahalpipe.stats.reference import CLEAR_RATE
+from mahalpipe.stats.selection import PValueCounts
 
 SAMPLE_ROWS = 3_000
 LEADERS = 20
@@ -24,6 +26,7 @@ class Tally:
     scored: Counts  # rows by group or predicted class
     outliers: Counts  # likewise
     confusion: Counts
+    small_p_values: PValueCounts
     sample: Floats  # (6, n_rows): the rows of least priority
     leaders: list[dict[str, Any]]  # the farthest outliers, farthest first
     checksum: int  # of the features, where it is asked for
@@ -31,7 +34,9 @@ class Tally:
     @classmethod
     def empty(cls) -> "Tally":
         none = Counts.empty()
-        return cls(none, none, none, none, none, np.zeros((6, 0)), [], 0)
+        return cls(
+            none, none, none, none, none, PValueCounts(CLEAR_RATE, 0, none), np.zeros((6, 0)), [], 0
+        )
 
     def merge(self, later: "Tally") -> "Tally":
         sample = np.hstack([self.sample, later.sample])
@@ -43,6 +48,7 @@ class Tally:
             self.scored.merge(later.scored),
             self.outliers.merge(later.outliers),
             self.confusion.merge(later.confusion),
+            self.small_p_values.merge(later.small_p_values),
             sample,
             farthest(self.leaders + later.leaders, LEADERS),
             (self.checksum + later.checksum) % 2**64,

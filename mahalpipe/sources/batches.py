@@ -1,7 +1,8 @@
 """A unit's rows as batches: filtered, with codes for missing values applied, features at hand."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -85,6 +86,8 @@ class Reader:
             codes |= {name: sorted({*codes.get(name, ()), *new}) for name, new in by_column.items()}
 
         used = [*sources, *(where.stored if where else ()), *others]
+        used = list(map(catalog.column_of, used))
+        dividing = list(map(catalog.column_of, dividing))
         plain = dict.fromkeys([*carried, *used])
         in_files = [
             name
@@ -114,6 +117,11 @@ class Reader:
 
         return [*map(spelled, self.features)], self.null_values, spelled(self.where)
 
+    @property
+    def sources(self) -> list[str]:
+        """The columns that the features come from."""
+        return [n for f in self.features for n in ([f] if isinstance(f, str) else f.stored)]
+
     def with_request(self, **changes: Any) -> "Reader":
         return replace(self, request=replace(self.request, **changes))
 
@@ -136,6 +144,10 @@ class Reader:
         return filter(len, map(prepare, unit.read(self.request)))
 
 
+def name_hash(name: str) -> int:
+    return sampling.stream(name) >> 1
+
+
 def _text_everywhere(catalog: Catalog, name: str) -> bool:
     return all(name in each.names and is_text(each.field(name).type) for _, each in catalog.schemas)
 
@@ -149,6 +161,7 @@ class Batch:
     table: pa.RecordBatch  # as stored
     start: int  # where in the unit it begins
     kept: Ints | None = None  # the rows from there that `where` left, if it took any
+    codes_seen: set[str] = field(default_factory=set)  # of `null_values`, in the columns used
     _features: Columns | None = None
 
     def __len__(self) -> int:
@@ -185,7 +198,10 @@ class Batch:
     def numbers(self, name: str) -> NDArray[Any]:
         values = numbers(self.stored(name))
         if codes := self.reader.null_values.get(name):
-            return np.where(is_code(values, codes, self.stored(name).type), np.nan, values)
+            for code in codes:
+                if (found := is_code(values, [code], self.stored(name).type)).any():
+                    self.codes_seen.add(code)
+                    values = np.where(found, np.nan, values)
         return values
 
     def stored(self, name: str) -> pa.Array:
@@ -194,7 +210,16 @@ class Batch:
         if name in folder:
             return pa.repeat(text_array([folder[name]])[0], len(self))
         place = self.table.schema.get_field_index(name)
-        return self.table.column(place) if place >= 0 else pa.nulls(len(self))
+        if place >= 0:
+            return self.table.column(place)
+        for dot in re.finditer(r"\.", name):  # a field of a struct
+            outer = self.stored(name[: dot.start()])
+            if (
+                pa.types.is_struct(outer.type)
+                and (place := outer.type.get_field_index(name[dot.end() :])) >= 0
+            ):
+                return outer.flatten()[place]
+        return pa.nulls(len(self))
 
     def meets(self, condition: "Expression") -> Mask:
         return truths(self._evaluate(condition))
@@ -202,6 +227,9 @@ class Batch:
     def _evaluate(self, expression: "Expression") -> pa.Array:
         codes = self.reader.null_values
         columns = {n: without_codes(self.stored(n), codes.get(n, [])) for n in expression.stored}
+        for name, column in columns.items():
+            if column.null_count > self.stored(name).null_count:
+                self.codes_seen.update(codes[name])
         return expression.evaluate(columns, len(self), self.locate(0)[0])
 
     def strata(self, names: Sequence[str]) -> tuple[list[Stratum], Ints]:
@@ -237,6 +265,37 @@ class Batch:
             start = sampling.stream(purpose, seed, piece.name)
             draws[rows] = sampling.uniform(start, numbers_in_file)
         return draws
+
+    def least_priorities(self, seed: int, rate: float) -> tuple[Ints, Floats, Ints]:
+        """The rows whose fixed priority is below `rate`, those priorities, and (2, n_rows) where
+        the rows are: a hash of the file's name, and the number in that file."""
+        found = []
+        end = self.start + (len(self) if self.kept is None else int(self.kept[-1]) + 1)
+        start = 0
+        for piece in self.unit.pieces:
+            shift = piece.first_row - start
+            first = max(self.start, start)
+            start += piece.n_rows
+            if first < min(end, start):
+                stream = sampling.stream("sample", seed, piece.name)
+                numbers, priorities = sampling.least_priorities(
+                    stream, first + shift, min(end, start) + shift, rate
+                )
+                name = np.full(len(numbers), name_hash(piece.name))
+                found.append((numbers - shift - self.start, priorities, np.array([name, numbers])))
+        rows, priorities, places = (
+            np.concatenate(each, axis=-1) for each in zip(*found, strict=True)
+        )
+        if self.kept is None:
+            return rows, priorities, places
+        kept_rows = self.kept.searchsorted(rows)
+        is_kept = self.kept[kept_rows] == rows
+        return kept_rows[is_kept], priorities[is_kept], places[:, is_kept]
+
+    @property
+    def n_read(self) -> int:
+        """About how many rows it had before `where`."""
+        return len(self) if self.kept is None else int(self.kept[-1]) + 1
 
     def locate(self, row: int) -> tuple[str, int]:
         """The file, and the row's number in it from 0."""

@@ -1,5 +1,6 @@
 """The columns of an input, matched by name, with one type each across all its files."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -30,16 +31,36 @@ class Catalog:
                     stored.setdefault(kind, path)
         return types | {key: {pa.string(): "the folder names"} for key in self.partition_columns}
 
+    @cached_property
+    def _fields(self) -> dict[str, tuple[str, dict[pa.DataType, str]]]:
+        """The fields of structs by their dotted names, each with its column and its types. A
+        column of the same name wins."""
+        fields: dict[str, tuple[str, dict[pa.DataType, str]]] = {}
+        for column, stored in self._types.items():
+            for kind, path in stored.items():
+                for name, inner in _fields_of(column, kind):
+                    if name not in self._types:
+                        fields.setdefault(name, (column, {}))[1].setdefault(inner, path)
+        return fields
+
     @property
     def names(self) -> list[str]:
         return list(self._types)
 
+    @property
+    def field_names(self) -> list[str]:
+        return list(self._fields)
+
+    def column_of(self, name: str) -> str:
+        """The stored column that holds a column or a field."""
+        return self._fields[name][0] if name not in self._types and name in self._fields else name
+
     def __contains__(self, name: object) -> bool:
-        return name in self._types
+        return name in self._types or name in self._fields
 
     def stored_types(self, name: str) -> dict[pa.DataType, str]:
         """Each type that the column has where it has values, with a file that stores it so."""
-        return self._types[name]
+        return self._types[name] if name in self._types else self._fields[name][1]
 
     def require(self, name: str, setting: str, everywhere: bool = True) -> None:
         """`setting` is the one that names the column."""
@@ -51,7 +72,7 @@ class Catalog:
                 + nearest(name, self.names)
             )
         for path, schema in self.schemas:
-            found = len(schema.get_all_field_indices(name))
+            found = len(schema.get_all_field_indices(self.column_of(name)))
             if found > 1:
                 raise DataError(f"{path} has {found} columns named `{name}`. Rename them.")
             if everywhere and not found:
@@ -108,3 +129,9 @@ class Catalog:
                 f"`{name}` is {found}, and no type holds both. Rewrite the files with one type, or "
                 "leave the column out of `output.keep`."
             ) from None
+
+
+def _fields_of(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
+    for inner in kind if pa.types.is_struct(kind) else ():
+        yield f"{name}.{inner.name}", inner.type
+        yield from _fields_of(f"{name}.{inner.name}", inner.type)

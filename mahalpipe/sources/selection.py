@@ -1,39 +1,92 @@
 """Which rows of a batch a model is fitted on."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mahalpipe.errors import DataError
 from mahalpipe.model.spec import FitSpec
-from mahalpipe.model.strata import Division, Stratum
+from mahalpipe.model.strata import WHOLE, Division, Stratum
 from mahalpipe.sources.batches import Batch
-from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, complete_rows, select
+from mahalpipe.stats import sampling
+from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, complete_rows, masked, select
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The rows of a batch that a fit uses."""
+    """Rows that a fit uses, none with a gap."""
 
-    batch: Batch
-    rows: Ints | slice  # of the batch
     columns: Columns
-    strata: list[Stratum]  # each had a row in the batch, though perhaps none that was selected
-    codes: Ints | None  # into `strata`; None for a plain fit
+    codes: Ints  # each row's stratum
     weights: Floats | None
-    n_missing: Ints  # (n_features,), over the whole batch
+    draws: Callable[[str, int], Floats]  # a fixed number in [0, 1) per row, by purpose and seed
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
-    def draws(self, purpose: str, seed: int) -> Floats:
-        """A fixed number in [0, 1) for each row."""
-        return self.batch.draws(purpose, seed)[self.rows]
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """The rows of a batch that a fit may use, with gaps or without."""
+
+    batch: Batch
+    columns: Columns  # of the whole batch
+    strata: list[Stratum]  # each has a row in the batch, though perhaps none that may be used
+    codes: Ints  # into `strata`, for the whole batch
+    weights: Floats | None
+    eligible: Mask | None  # None if every row is
+    wild: Ints  # the rows that would be eligible but for the fence
+
+    def selection(self, complete: Mask | None) -> Selection:
+        chosen = both(self.eligible, complete)
+        rows: Ints | slice = slice(None) if chosen is None else np.flatnonzero(chosen)
+        weights = None if self.weights is None else self.weights[rows]
+
+        def draws(purpose: str, seed: int) -> Floats:
+            return self.batch.draws(purpose, seed)[rows]
+
+        return Selection(select(self.columns, rows), self.codes[rows], weights, draws)
 
 
-@dataclass(frozen=True)
+def both(first: Mask | None, second: Mask | None) -> Mask | None:
+    """None stands for all rows."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+@dataclass(frozen=True, eq=False)
+class Fence:
+    """Bounds beyond which a row is wild, for the strata that have any."""
+
+    strata: tuple[Stratum, ...]
+    low: Floats  # (n_strata, n_features + n_axes)
+    high: Floats
+    axes: Floats  # (n_axes, n_features): combinations of features that are bounded too
+
+    def outside(self, columns: Columns, strata: Sequence[Stratum], codes: Ints) -> Mask:
+        """`codes` are into `strata`."""
+        own = {stratum: place for place, stratum in enumerate(self.strata)}
+        places = np.array([own.get(stratum, -1) for stratum in strata])
+        outside = np.zeros(len(codes), bool)
+        for place in np.flatnonzero(np.isfinite(self.low).any(axis=0)).tolist():
+            if place < len(columns):
+                values = columns[place]
+            else:
+                values = sum(
+                    w * c for w, c in zip(self.axes[place - len(columns)], columns, strict=True)
+                )
+            low = np.append(self.low[:, place], -np.inf)[places]
+            high = np.append(self.high[:, place], np.inf)[places]
+            at = codes if len(strata) > 1 else 0
+            outside |= ((values < low[at]) | (values > high[at])) & np.isfinite(values)
+        return outside
+
+
+@dataclass(frozen=True, eq=False)
 class Selector:
-    """Takes complete rows that have a label, a positive weight, and no place in the holdout."""
+    """Takes the rows that have a label, a positive weight, and no place in the holdout."""
 
     feature_names: tuple[str, ...]
     division: Division
@@ -41,55 +94,68 @@ class Selector:
     holdout: float
     seed: int  # zero when there is no holdout, so that it does not disturb the cache
     refuse_missing: bool
+    holdout_by_place: bool = False
+    # What a first survey has shown:
+    never_held_out: tuple[str, ...] = ()
+    no_data: dict[str, list[float]] | None = None
+    fence: Fence | None = None
 
     @classmethod
     def of(cls, spec: FitSpec, feature_names: list[str], refuse_missing: bool) -> "Selector":
         seed = (spec.seed or 0) if spec.holdout else 0
+        classify = spec.classify
         return cls(
-            tuple(feature_names), spec.division, spec.weights, spec.holdout, seed, refuse_missing
+            tuple(feature_names),
+            spec.division,
+            spec.weights,
+            spec.holdout,
+            seed,
+            refuse_missing,
+            holdout_by_place=bool(classify and classify.holdout_by_place),
+            never_held_out=(classify and classify.never_held_out) or (),
         )
 
-    def select(self, batch: Batch, held_out: bool = False, complete: bool = False) -> Selection:
-        """`complete` says that no value is missing, and so spares the search for any."""
-        columns = batch.features
-        strata: list[Stratum] = [()]
-        codes = None
+    def candidates(self, batch: Batch, held_out: bool = False) -> Candidates:
+        strata: list[Stratum] = [WHOLE]
+        codes: Ints = np.broadcast_to(np.intp(0), len(batch))
         if self.division.columns:
             strata, codes = _present(*batch.strata(self.division.columns))
-        if self.weights:
-            _check_weights(batch, self.weights)
-        chosen = self.eligible(batch, held_out)
-        if self.division.label and (None,) in strata:
-            assert codes is not None
-            null = strata.index((None,))
-            chosen = chosen & (codes != null)
-            strata = strata[:null] + strata[null + 1 :]
-            codes = codes - (codes > null)
-
-        n_missing = np.zeros(len(columns), int)
-        for feature, present in enumerate(() if complete else map(np.isfinite, columns)):
-            if gaps := len(batch) - np.count_nonzero(present):
-                if self.refuse_missing:
-                    raise missing_value(batch, self.feature_names)
-                n_missing[feature] = gaps
-                chosen = chosen & present
-
-        rows: Ints | slice = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
-        selected = select(columns, rows)
-        weights = batch.numbers(self.weights)[rows].astype(np.float64) if self.weights else None
-        codes = None if codes is None else codes[rows]
-        return Selection(batch, rows, selected, strata, codes, weights, n_missing)
-
-    def eligible(self, batch: Batch, held_out: bool = False) -> Mask:
-        """By weight and holdout alone. A single True when neither applies."""
-        chosen = batch.numbers(self.weights) > 0 if self.weights else np.ones(1, bool)
+        weights = _checked_weights(batch, self.weights) if self.weights else None
+        eligible = None if weights is None else weights > 0
         if self.holdout:
-            chosen = chosen & ((batch.draws("holdout", self.seed) < self.holdout) == held_out)
-        return chosen
+            spared = np.array([stratum[0] in self.never_held_out for stratum in strata])
+            eligible = both(eligible, (self._is_held_out(batch) & ~spared[codes]) == held_out)
+        if self.division.label and (None,) in strata:
+            null = strata.index((None,))
+            eligible = both(eligible, codes != null)
+            strata = strata[:null] + strata[null + 1 :]
+            codes = np.maximum(codes - (codes >= null), 0)
+        columns = self.without_no_data(batch.features)
+        wild = np.zeros(0, int)
+        if self.fence and strata:
+            outside = self.fence.outside(columns, strata, codes)
+            wild = np.flatnonzero(outside if eligible is None else outside & eligible)
+            eligible = both(eligible, ~outside)
+        return Candidates(batch, columns, strata, codes, weights, eligible, wild)
+
+    def without_no_data(self, columns: Columns) -> Columns:
+        codes = self.no_data
+        return (
+            masked(columns, [codes.get(name, []) for name in self.feature_names])
+            if codes
+            else columns
+        )
+
+    def _is_held_out(self, batch: Batch) -> Mask:
+        """By its values, so that a repeated row is on one side, wherever it is stored."""
+        if self.holdout_by_place:
+            return batch.draws("holdout", self.seed) < self.holdout
+        salts = [sampling.stream("holdout", self.seed, name) for name in self.feature_names]
+        return sampling.uniform_by_value(batch.features, salts) < self.holdout
 
 
-def _check_weights(batch: Batch, name: str) -> None:
-    weights = batch.numbers(name)
+def _checked_weights(batch: Batch, name: str) -> Floats:
+    weights = batch.numbers(name).astype(np.float64)
     if (wrong := (weights < 0) | ~np.isfinite(weights)).any():
         row = int(wrong.argmax())
         found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
@@ -97,6 +163,7 @@ def _check_weights(batch: Batch, name: str) -> None:
             f"{batch.place(row)}: the weight `{name}` is {found}. Weights must be zero or more. "
             "Correct it, or leave such rows out with `train.where`."
         )
+    return weights
 
 
 def missing_value(batch: Batch, feature_names: tuple[str, ...]) -> DataError:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]  # always float64, unless a name says otherwise
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
 # One array per feature, of any numeric type. A (features, rows) matrix will do.
@@ -118,3 +118,16 @@ def outer(vectors: Floats) -> Floats:
 def ratio(numerator: Any, denominator: Any) -> Floats:
     """The quotient, and zero where the denominator is not positive."""
     return numerator / np.where(denominator > 0, denominator, np.inf)
+
+
+def masked(columns: Columns, codes: Sequence[Sequence[float]]) -> Columns:
+    """With NaN for each column's codes."""
+    return [
+        np.where(np.isin(column, own), np.nan, column) if own else column
+        for column, own in zip(columns, codes, strict=True)
+    ]
+
+
+def sums_by(codes: Ints, weights: Floats | None, n_codes: int) -> Floats:
+    """The total weight of the rows with each code."""
+    return np.bincount(codes, weights, n_codes).astype(np.float64)

@@ -1,86 +1,115 @@
-"""How far apart two Gaussians are."""
+"""How far apart two Gaussians are, in their means and in their spread."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints, diagonals, ratio
+from mahalpipe.stats.arrays import Floats, Ints, diagonals, outer, ratio, squared_lengths
+from mahalpipe.stats.factor import Factor
 from mahalpipe.stats.gaussians import Gaussians
-from mahalpipe.stats.reasons import leading_reasons
-from mahalpipe.stats.tails import exact_tail
+from mahalpipe.stats.tails import hotelling_tail
+
+_STATED_ROWS = 1e15  # a stated Gaussian counts as very many rows
 
 
-class Comparison(NamedTuple):
-    """The distances and the test between two Gaussians."""
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One of the two sets of Gaussians that are compared, entry by entry."""
 
-    mahalanobis: float  # between the means, under the pooled covariance
-    rank: int
-    t_squared: float  # Hotelling's
-    p_value: float
-    bhattacharyya: float
-    shift: Floats  # per feature, in pooled deviations
-    share: Floats  # per feature, of the squared distance
+    mean: Floats
+    covariance: Floats
+    count: Floats
+    dof: Floats
+
+    @classmethod
+    def of(cls, gaussians: Gaussians, codes: Ints, order: list[int]) -> "Side":
+        """Those strata, with their features in that order."""
+        entries = gaussians.entries(codes)
+        return cls(
+            gaussians.mean[codes][:, order],
+            gaussians.covariance[entries][:, order][:, :, order],
+            np.minimum(gaussians.count[codes], _STATED_ROWS),
+            np.clip(gaussians.dof[entries], 1, _STATED_ROWS),
+        )
 
 
-def compare(first: Gaussians, second: Gaussians) -> Comparison:
-    """Each is a single Gaussian on the same features. A stated one counts as very many rows."""
-    counts = np.minimum([first.count[0], second.count[0]], 1e15)
-    dof = np.array([counts.sum() - 2])
-    resolution = np.maximum(first.resolution, second.resolution)
-    both = np.concatenate([first.covariance, second.covariance])
+class Differences(NamedTuple):
+    """The tests between two sides, with a value for each entry."""
 
-    def blend(weights: Floats) -> Gaussians:
-        covariance = np.tensordot(weights / weights.sum(), both, 1)[None]
-        return Gaussians(first.mean, covariance, first.count, dof, resolution, resolution)
+    rank: Ints
+    t_squared: Floats
+    mean_p_value: Floats
+    box_m: Floats
+    spread_p_value: Floats
+    bhattacharyya: Floats
+    sd_ratio: Floats  # (n, n_features): the second's deviation over the first's
 
-    pooled = blend(counts - 1)
-    halfway = blend(np.ones(2))
-    other = second.mean.T
-    squared = pooled.squared_distance(other)
-    rank = int(pooled.factor.rank[0])
-    t_squared, p_value = _hotelling(squared, counts[:1], counts[1:], rank, dof)
 
-    unit = halfway.factor.sd[0]
-    bhattacharyya = np.inf
-    if first.factor.rank[0] == second.factor.rank[0] == halfway.factor.rank[0]:
-        volumes = [each.factor.log_determinant(unit)[0] for each in (halfway, first, second)]
-        spread = max(volumes[0] - (volumes[1] + volumes[2]) / 2, 0.0)
-        bhattacharyya = halfway.squared_distance(other)[0] / 8 + spread / 2
-
-    reasons = leading_reasons(pooled, other, np.zeros(1, int), len(other))
-    share = reasons.share[0][np.argsort(reasons.feature[0])]
-    shift = ratio((second.mean - first.mean)[0], np.sqrt(diagonals(pooled.covariance[0])))
-    return Comparison(
-        float(np.sqrt(squared[0])),
-        rank,
-        float(t_squared[0]),
-        float(p_value[0]),
-        float(bhattacharyya),
-        shift,
-        share,
+def pooled(first: Side, second: Side, resolution: Floats) -> Gaussians:
+    """At the first side's means."""
+    share = (second.dof / (first.dof + second.dof))[:, None, None]
+    covariance = (1 - share) * first.covariance + share * second.covariance
+    return Gaussians(
+        first.mean, covariance, first.count, first.dof + second.dof, resolution, resolution
     )
 
 
-def compare_groups(
-    first: Gaussians, codes: Ints, means: Floats, counts: Floats
-) -> tuple[Floats, Floats, Ints]:
-    """For later `means` of the groups `codes`, each under its covariance in `first`: the distance,
-    its p-value, and the features that moved most."""
-    squared = first.squared_distance(means.T, codes)
-    entries = first.entries(codes)
-    rank = first.factor.rank[entries]
-    p_values = _hotelling(squared, first.count[codes], counts, rank, first.dof[entries])[1]
-    return np.sqrt(squared), p_values, leading_reasons(first, means.T, codes).feature
+def differences(first: Side, second: Side, resolution: Floats) -> Differences:
+    halfway = Factor.from_covariance(
+        (first.covariance + second.covariance) / 2, first.mean, resolution
+    )
+    whitener = halfway.whitener
+    rank = halfway.rank
+    dropped = outer(1.0 * ~halfway.kept) * np.eye(first.mean.shape[1])
+    one, two = (
+        whitener @ side.covariance @ whitener.transpose(0, 2, 1) for side in (first, second)
+    )
+    gap = whitener @ (second.mean - first.mean)[:, :, None]
+
+    # Krishnamoorthy and Yu (2004): Hotelling's test, without assuming equal covariances.
+    errors = [one / first.count[:, None, None], two / second.count[:, None, None]]
+    scale = diagonals(errors[0] + errors[1]).max(axis=1)[:, None, None]
+    inverse = np.linalg.pinv(errors[0] + errors[1] + dropped * scale, 1e-15, hermitian=True)
+    t_squared = (gap.transpose(0, 2, 1) @ inverse @ gap)[:, 0, 0]
+    doubt = sum(
+        (np.einsum("nij,nji->n", part, part) + diagonals(part).sum(axis=1) ** 2) / side.dof
+        for side, part in zip((first, second), (each @ inverse for each in errors), strict=True)
+    )
+    dof = ratio(rank + rank**2, doubt)
+    mean_p_value = np.where(dof >= rank, hotelling_tail(t_squared, rank, dof), np.nan)
+
+    def log_volume(covariance: Floats) -> Floats:
+        eigenvalues = np.linalg.eigvalsh(covariance + dropped)
+        return np.log(np.where(eigenvalues > 1e-13, eigenvalues, 0.0)).sum(axis=1)
+
+    volumes = np.array([log_volume(one), log_volume(two)])
+    dofs = np.array([first.dof, second.dof])
+    share = (dofs[1] / dofs.sum(axis=0))[:, None, None]
+    box_m = (dofs * (log_volume((1 - share) * one + share * two) - volumes)).sum(axis=0)
+    variances = [diagonals(side.covariance) for side in (first, second)]
+    return Differences(
+        rank,
+        t_squared,
+        mean_p_value,
+        box_m,
+        np.where(dofs.min(axis=0) >= rank, _box_p_value(np.maximum(box_m, 0), rank, dofs), np.nan),
+        squared_lengths(gap)[:, 0] / 8 + np.maximum(-volumes.mean(axis=0), 0) / 2,
+        np.where(variances[0] == variances[1], 1.0, np.sqrt(variances[1] / variances[0])),
+    )
 
 
-def _hotelling(
-    squared: Floats, first: Floats, second: Floats, rank: Ints | int, dof: Floats
-) -> tuple[Floats, Floats]:
-    """T^2 and its p-value, for means of `first` and `second` rows.
+def _box_p_value(box_m: Floats, rank: Ints, dofs: Floats) -> Floats:
+    """Box's (1949) test of equal covariances, as a chi-square with the statistic's exact mean."""
+    from scipy.special import chdtrc, digamma
 
-    T^2 has the law of a new row's distance from a mean that is known exactly.
-    """
-    t_squared = squared * first * second / (first + second)
-    known = np.full(len(squared), 1e18)
-    new = np.zeros(len(squared), bool)
-    return t_squared, np.where(dof >= rank, exact_tail(t_squared, rank, known, dof, new), np.nan)
+    def bias(dof: Floats) -> Floats:
+        """`dof` times the expected log determinant of a sample covariance of white noise."""
+        steps = np.arange(rank.max())
+        terms = digamma(np.maximum(dof[:, None] - steps, 1) / 2) - np.log(dof[:, None] / 2)
+        exact = dof * (terms * (steps < rank[:, None])).sum(axis=1)
+        return np.where(dof > 1e6, -rank * (rank + 1) / 2, exact)
+
+    n_entries = rank * (rank + 1) / 2
+    expected = bias(dofs.sum(axis=0)) - bias(dofs[0]) - bias(dofs[1])
+    return chdtrc(n_entries, box_m * ratio(n_entries, expected))

@@ -21,6 +21,7 @@ from mahalpipe.stats.arrays import (
 )
 from mahalpipe.stats.blocks import Blocks
 from mahalpipe.stats.factor import EIGENVALUE_NOISE, Factor, noise_variance
+from mahalpipe.stats.rounding import printed_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +34,18 @@ class Constraints:
     base: Floats  # (n, n_relations): a relation's tolerance at the mean ...
     slope: Floats  # (n, n_relations): ... and its growth with distance
 
-    def broken(self, deviations: Floats, entries: Ints, squared: Floats) -> Mask:
-        """For centred tiles (n_tiles, n_features, n_rows), each under its own entry."""
-        strayed = np.abs(deviations[:, self.features]) > self.margin[entries, :, None]
+    def broken(
+        self, deviations: Floats, entries: Ints, squared: Floats, errors: Floats | None = None
+    ) -> Mask:
+        """For centred tiles (n_tiles, n_features, n_rows), each under its own entry. Each value
+        may be off by its entry of `errors`."""
+        margin = self.margin[entries, :, None]
         tolerance = self.slope[entries, :, None] * np.sqrt(squared)[:, None]
         tolerance += self.base[entries, :, None]
+        if errors is not None:
+            margin = margin + errors[:, self.features]
+            tolerance += np.abs(self.relations[entries]) @ errors
+        strayed = np.abs(deviations[:, self.features]) > margin
         unbalanced = np.abs(self.relations[entries] @ deviations) > tolerance
         return np.logical_or(strayed.any(axis=1), unbalanced.any(axis=1))
 
@@ -51,7 +59,9 @@ class Gaussians:
     count: Floats  # (n_groups,): rows behind each mean; infinite for a stated one
     dof: Floats  # (n_groups or 1,): degrees of freedom behind each covariance
     resolution: Floats  # (n_features,): relative rounding of the training values; decides rank
-    slack: Floats  # (n_features,): the same for the rows to score; widens the constraints
+    # (n_features,): the same for the rows to score, which widens the constraints. Infinite for a
+    # feature that the fit never saw.
+    slack: Floats
 
     @classmethod
     def from_known(cls, mean: Floats, covariance: Floats) -> "Gaussians":
@@ -86,9 +96,10 @@ class Gaussians:
         factor = self.factor
         if factor.kept.all():
             return None
-        rounding = self.slack * np.hypot(self._magnitude, factor.sd)
+        unknown = np.isinf(self.slack)
+        rounding = np.where(unknown, 0.0, self.slack) * np.hypot(self._magnitude, factor.sd)
         features = np.flatnonzero((factor.sd == 0).any(axis=0))
-        margin = np.where(factor.sd == 0, 8 * rounding, np.inf)[:, features]
+        margin = np.where((factor.sd == 0) & ~unknown, 8 * rounding, np.inf)[:, features]
 
         inverse_sd = ratio(1.0, factor.sd)
         used = np.flatnonzero(factor.relations.any(axis=0))
@@ -100,15 +111,25 @@ class Gaussians:
         relations = directions * inverse_sd[:, None, :]
         return Constraints(features, margin, relations, lone_row + 4 * slope, slope)
 
-    def squared_distance(self, columns: Columns, codes: Ints | None = None) -> Floats:
-        """Each row's from its own group (the first, without `codes`).
+    def breaks_beyond_rounding(self, values: Floats, codes: Ints, squared: Floats) -> Mask:
+        """For rows that break a constraint: whether their printed digits cannot explain it."""
+        assert self.constraints is not None
+        entries = self.entries(codes)
+        mean = self.mean[codes]
+        sd = self.factor.sd[entries]
+        steps = printed_steps(values).T
+        # Values as coarse as this were not rounded from finer ones: they are what they say.
+        steps *= steps <= np.where(sd > 0, 0.05 * sd, 1e-3 * np.abs(mean))
+        deviations = (values.T - mean)[:, :, None]
+        found = self.constraints.broken(
+            deviations, entries, squared[:, None], steps[:, :, None] / 2
+        )
+        return found[:, 0] | np.isnan(values).any(axis=0)
 
-        Infinite for a row that breaks a constraint, and not finite for one with a missing value.
-        """
-        squared, broken = self.measure(columns, codes)
-        if broken is not None:
-            squared[broken] = np.inf
-        return squared
+    def squared_distance(self, columns: Columns, codes: Ints | None = None) -> Floats:
+        """Each row's from its own group (the first, without `codes`), within the kept directions.
+        Not finite for a row with a missing value."""
+        return self.measure(columns, codes)[0]
 
     def measure(self, columns: Columns, codes: Ints | None = None) -> tuple[Floats, Mask | None]:
         """The squared distance within the kept directions, and which rows break a constraint."""

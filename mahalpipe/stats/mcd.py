@@ -1,80 +1,173 @@
-"""The minimum covariance determinant search (Rousseeuw and Van Driessen, 1999), in memory."""
+"""The minimum covariance determinant (Rousseeuw and Van Driessen, 1999), in memory.
+
+Arrays lead with a stack of tables of one size, so that many strata share each call.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints, squared_lengths
-from mahalpipe.stats.tails import chi2_quantile, chi2_tail
+from mahalpipe.stats.arrays import Floats, Ints, Mask, diagonals, ratio, spans, squared_lengths
+from mahalpipe.stats.tails import chi2_tail, normal_quantile, squared_at
 
-# Up to this many rows, random starts are tried too. On more rows a tight cluster of outliers can
-# have the least determinant, so the search only refines starts that are robust already.
-EXHAUSTIVE_ROWS = 500
-_RIDGE = 1e-12  # lets the search pass through singular subsets; the caller checks the winner
+# Added to variances, in robust units, so that ties and planes leave the distances finite.
+RIDGE = 1e-3
+_REWEIGHTED_TAIL = 0.025
+_SEARCH_FLOATS = 4_000_000
+_MOST_STARTS = 3000
+_START_ROWS = 1500
+_FINALISTS = 10
 
 
-def subset_size(n_rows: int, rank: int) -> int:
-    return (n_rows + rank + 1) // 2
+class Core(NamedTuple):
+    """The rows that each table's fit rests on."""
+
+    members: Mask  # (n_tables, n_rows)
+    tail: float  # the share of clean Gaussian rows that would be left out
+
+
+def subset_size(n_rows: int, n_features: int) -> int:
+    return min((n_rows + n_features + 1) // 2, n_rows)
 
 
 def consistency_factor(share: float, rank: int) -> float:
     """Makes up for the variance lost by keeping only the nearest `share` of a Gaussian."""
     if share >= 1:
         return 1.0
-    return share / (1 - float(chi2_tail(np.array([chi2_quantile(share, rank)]), rank + 2)[0]))
+    edge = squared_at(normal_quantile(share), np.array([rank]), np.array([np.inf]))
+    inside = 1 - np.concatenate([chi2_tail(edge, rank), chi2_tail(edge, rank + 2)])
+    return float(inside[0] / inside[1])
 
 
 def robust_scores(values: Floats) -> tuple[Floats, Floats]:
-    """Each feature less its median, over its MAD as a deviation; and those deviations."""
-    deviation = values - np.median(values, axis=1, keepdims=True)
-    spread = 1.4826 * np.median(np.abs(deviation), axis=1)
-    return deviation / np.where(spread > 0, spread, 1.0)[:, None], spread
+    """Each feature less its median, over a robust deviation; and those deviations.
+
+    That is the MAD or, where ties make it small, follows from the 90th or 99th percentile.
+    """
+    deviation = values - np.median(values, axis=-1, keepdims=True)
+    half, most, nearly_all = np.quantile(np.abs(deviation), [0.5, 0.9, 0.99], axis=-1)
+    spread = np.where(half > 0, 1.4826 * half, most / 1.645)
+    spread = np.where(spread > 0, spread, nearly_all / 2.576)
+    spread = np.where(spread > 0, spread, np.abs(deviation).max(axis=-1) / 3)
+    return np.clip(deviation * ratio(1.0, spread)[..., None], -1e100, 1e100), spread
 
 
-def best_subset(scores: Floats, seed: int) -> Ints:
-    """The rows of the best half found, for robust scores (n_features, n_rows) of full rank."""
-    n_features, n_rows = scores.shape
+def best_subset(scores: Floats, seed: int, ridge: float = RIDGE) -> Ints:
+    """(n_tables, size): the best half of each table of robust scores (n_tables, n_features,
+    n_rows).
+
+    A tight cluster of outliers can have the least determinant itself. So a random start wins only
+    if its centre is among the half of the rows that lie nearest to the median.
+    """
+    n_tables, n_features, n_rows = scores.shape
     size = subset_size(n_rows, n_features)
-    subsets = _nearest(_robust_starts(scores), size)
-    if n_rows <= EXHAUSTIVE_ROWS:
-        n_starts = int(np.clip(4e6 // scores.size, 100, 3000))
-        draws = np.random.default_rng(seed).random((n_starts, n_rows))
-        trials = _nearest(draws, n_features + 1)
-        for _ in range(4):
-            trials, log_determinant = _concentrate(scores, trials, size)
-        subsets = np.concatenate([subsets, trials[np.argsort(log_determinant)[:100]]])
-
-    previous = np.full(len(subsets), np.inf)
-    # Beside a large sample's own noise, smaller gains are not worth a step.
-    tolerance = 1e-10 if n_rows <= 10_000 else 1e-4
-    for _ in range(200):
-        following, log_determinant = _concentrate(scores, subsets, size)
-        if (previous - log_determinant < tolerance).all():
+    starts = _robust_starts(scores)
+    radius = np.median(starts[:, 0], axis=1)
+    distances = np.concatenate([starts, _random_starts(scores, seed, ridge)], axis=1)
+    subsets = _nearest(distances, size)
+    previous = np.full(subsets.shape[:2], np.inf)
+    for _ in range(100):
+        distances, log_determinant, centre = _measure(scores, subsets, ridge)
+        # Beside a large sample's own noise, smaller gains are not worth a step.
+        if np.mean(previous - log_determinant > 1e-7 * n_rows) <= 0.1 * (n_tables > 10):
             break
-        subsets = following
+        subsets = _nearest(distances, size)
         previous = log_determinant
-    return np.sort(subsets[log_determinant.argmin()])
+    off_centre = (centre**2).sum(axis=2) > radius[:, None] / 2
+    off_centre[:, 0] = False
+    best = np.where(off_centre, np.inf, log_determinant).argmin(axis=1)
+    return np.sort(subsets[np.arange(n_tables), best])
+
+
+def reweighted(scores: Floats, subset: Ints) -> Core:
+    """The subset, grown by every row that it does not show to be an outlier.
+
+    A small subset fits itself too well, so there the cutoff is wider and the growing is repeated.
+    """
+    _, n_features, n_rows = scores.shape
+    rows_per_feature = n_rows / n_features
+    tail = _REWEIGHTED_TAIL * min(rows_per_feature / 100, 1.0) ** 2
+    members = np.zeros((len(scores), n_rows), bool)
+    np.put_along_axis(members, subset, True, axis=1)
+    factor = consistency_factor(subset.shape[1] / n_rows, n_features)
+    for _ in range(int(np.clip(1000 / rows_per_feature, 1, 12))):
+        count = members.sum(axis=1)
+        mean = scores @ (members / count[:, None])[:, :, None]
+        deviations = scores - mean
+        scatter = (deviations * members[:, None]) @ deviations.transpose(0, 2, 1)
+        squared = _squared_distances(
+            scatter * (factor / (count - 1))[:, None, None], deviations, RIDGE
+        )[0]
+        cutoff = squared_at(normal_quantile(1 - tail), np.array([n_features]), count - 1.0)
+        grown = squared <= (cutoff * (count + 1) / count)[:, None]
+        np.put_along_axis(grown, _nearest(squared, subset.shape[1]), True, axis=1)
+        if (grown == members).all():
+            break
+        members = grown
+        factor = consistency_factor(1 - tail, n_features)
+    return Core(members, tail)
 
 
 def _robust_starts(scores: Floats) -> Floats:
-    """Two measures of how far out each row is, (2, n_rows): from the median, and the same along
-    the axes of the spatial signs, which sees rows that only break a correlation."""
+    """Two measures of how far out each row is, (n_tables, 2, n_rows): from the median, and the same
+    along the axes of the spatial signs, which sees rows that only break a correlation."""
     radius = squared_lengths(scores)
-    signs = scores / np.sqrt(np.maximum(radius, 1e-300))
-    axes = np.linalg.eigh(signs @ signs.T).eigenvectors
-    return np.array([radius, squared_lengths(robust_scores(axes.T @ scores)[0])])
+    signs = scores / np.sqrt(np.maximum(radius, 1e-300))[:, None]
+    axes = np.linalg.eigh(signs @ signs.transpose(0, 2, 1)).eigenvectors
+    rotated = robust_scores(axes.transpose(0, 2, 1) @ scores)[0]
+    return np.stack([radius, squared_lengths(rotated)], axis=1)
 
 
-def _concentrate(scores: Floats, subsets: Ints, size: int) -> tuple[Ints, Floats]:
-    """One C-step per subset: the `size` rows nearest to it, and its own log determinant."""
-    members = scores.T[subsets]
-    mean = members.mean(axis=1, keepdims=True)
-    members -= mean
-    eigenvalues, vectors = np.linalg.eigh(members.transpose(0, 2, 1) @ members)
-    eigenvalues = np.maximum(eigenvalues, _RIDGE * np.maximum(eigenvalues[:, -1:], 1.0))
-    whitener = (vectors / np.sqrt(eigenvalues)[:, None]).transpose(0, 2, 1)
-    whitened = whitener @ scores
-    whitened -= whitener @ mean.transpose(0, 2, 1)
-    return _nearest(squared_lengths(whitened), size), np.log(eigenvalues).sum(axis=1)
+def _random_starts(scores: Floats, seed: int, ridge: float) -> Floats:
+    """The distances of every row under the best of many small random subsets. The number tried
+    shrinks with the work that each takes, down to none."""
+    n_tables, n_features, n_rows = scores.shape
+    few = scores[:, :, :: -(-n_rows // _START_ROWS)]
+    n_starts = min(_SEARCH_FLOATS // (few.size * (1 + n_features // 16)), _MOST_STARTS)
+    if n_starts < _FINALISTS or few.shape[2] <= n_features + 1:
+        return np.empty((n_tables, 0, n_rows))
+    draws = np.random.default_rng(seed).random((n_tables, n_starts, few.shape[2]))
+    subsets = _nearest(draws, n_features + 1)
+    for _ in range(4):
+        distances, log_determinant, _ = _measure(few, subsets, ridge)
+        subsets = _nearest(distances, subset_size(few.shape[2], n_features))
+    n_kept = int(np.clip(_SEARCH_FLOATS // (20 * scores.size), 1, 100))
+    finalists = np.argsort(log_determinant, axis=1)[:, :n_kept, None]
+    return _measure(
+        scores, np.take_along_axis(subsets, finalists, 1) * -(-n_rows // _START_ROWS), ridge
+    )[0]
+
+
+def _measure(scores: Floats, subsets: Ints, ridge: float) -> tuple[Floats, Floats, Floats]:
+    """For subsets (n_tables, n_subsets, size): every row's squared distance from each, its log
+    determinant, and its centre."""
+    n_tables, n_subsets, size = subsets.shape
+    distances = np.empty((n_tables, n_subsets, scores.shape[2]))
+    log_determinant = np.empty((n_tables, n_subsets))
+    centre = np.empty((n_tables, n_subsets, scores.shape[1]))
+    for run in spans(n_subsets, (1 << 20) // scores.size):
+        members = scores.transpose(0, 2, 1)[np.arange(n_tables)[:, None, None], subsets[:, run]]
+        centre[:, run] = members.mean(axis=2)
+        members -= centre[:, run, None]
+        covariance = members.transpose(0, 1, 3, 2) @ members / size
+        deviations = scores[:, None] - centre[:, run, :, None]
+        distances[:, run], log_determinant[:, run] = _squared_distances(
+            covariance, deviations, ridge
+        )
+    return distances, log_determinant, centre
+
+
+def _squared_distances(
+    covariance: Floats, deviations: Floats, ridge: float
+) -> tuple[Floats, Floats]:
+    """Also the log determinants. `covariance` is overwritten."""
+    variances = diagonals(covariance)
+    variances += ridge + 1e-12 * variances.max(axis=-1, keepdims=True)
+    factor = np.linalg.cholesky(covariance)
+    return squared_lengths(np.linalg.inv(factor) @ deviations), 2 * np.log(diagonals(factor)).sum(
+        -1
+    )
 
 
 def _nearest(distances: Floats, size: int) -> Ints:
-    return np.argpartition(distances, size - 1, axis=1)[:, :size]
+    return np.argpartition(distances, size - 1, axis=-1)[..., :size]

@@ -1,6 +1,6 @@
 """Counts, means and scatter matrices that merge: the summary behind every fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -15,6 +15,7 @@ from mahalpipe.stats.arrays import (
     ratio,
     select,
     stacked,
+    sums_by,
     tiles,
 )
 from mahalpipe.stats.blocks import Blocks
@@ -29,6 +30,7 @@ class Moments:
     count: Floats  # (n_groups,), the sum of the weights
     mean: Floats  # (n_groups, n_features)
     scatter: Floats  # (n_groups, n_features, n_features), centred and not yet divided
+    squared_weight: Floats | None = None  # (n_groups,): their sum, unless every weight is one
 
     @classmethod
     def empty(cls, n_groups: int, n_features: int) -> "Moments":
@@ -54,7 +56,8 @@ class Moments:
             products += inner_products(tile, tile)
         count = float(n_rows if weights is None else weights.sum())
         products -= count * outer(offset := sums / count)
-        return cls(np.array([count]), (origin + offset)[None], products[None])
+        squared_weight = None if weights is None else np.array([weights @ weights])
+        return cls(np.array([count]), (origin + offset)[None], products[None], squared_weight)
 
     @classmethod
     def from_groups(
@@ -72,6 +75,26 @@ class Moments:
         ]
         return reduce(cls.merge, parts) if parts else cls.empty(n_groups, len(columns))
 
+    @classmethod
+    def of(
+        cls, columns: Columns, codes: Ints | None, n_groups: int, weights: Floats | None = None
+    ) -> "Moments":
+        if codes is None or n_groups == 1:
+            return cls.from_columns(columns, weights)
+        return cls.from_groups(columns, codes, n_groups, weights)
+
+    @property
+    def _squares(self) -> Floats:
+        return self.count if self.squared_weight is None else self.squared_weight
+
+    @property
+    def n_effective(self) -> Floats:
+        """As many rows of equal weight would tell as much (Kish, 1965)."""
+        return self.count if self.squared_weight is None else ratio(self.count**2, self._squares)
+
+    def plus_scatter(self, scatter: Floats) -> "Moments":
+        return replace(self, scatter=self.scatter + scatter)
+
     def merge(self, other: "Moments") -> "Moments":
         """Summarise both sets of rows, entry by entry (Chan, Golub and LeVeque, 1979)."""
         count = self.count + other.count
@@ -81,10 +104,13 @@ class Moments:
         scatter = outer(gap * np.sqrt(self.count * share)[:, None])
         scatter += self.scatter
         scatter += other.scatter
-        return Moments(count, self.mean + share[:, None] * gap, scatter)
+        weighted = self.squared_weight is not None or other.squared_weight is not None
+        squared_weight = self._squares + other._squares if weighted else None
+        return Moments(count, self.mean + share[:, None] * gap, scatter, squared_weight)
 
     def take(self, groups: Ints) -> "Moments":
-        return Moments(self.count[groups], self.mean[groups], self.scatter[groups])
+        squared_weight = None if self.squared_weight is None else self.squared_weight[groups]
+        return Moments(self.count[groups], self.mean[groups], self.scatter[groups], squared_weight)
 
     def placed(self, groups: Ints, n_groups: int) -> "Moments":
         """These entries at the given places in a stack of `n_groups`; the rest are empty."""
@@ -94,7 +120,9 @@ class Moments:
         stack.count[groups] = self.count
         stack.mean[groups] = self.mean
         stack.scatter[groups] = self.scatter
-        return stack
+        if self.squared_weight is None:
+            return stack
+        return replace(stack, squared_weight=sums_by(groups, self.squared_weight, n_groups))
 
     def total(self) -> "Moments":
         """All the groups' rows as one group."""
@@ -102,7 +130,9 @@ class Moments:
             return self
         filled = self.count > 0
         between = Moments.from_columns(self.mean[filled].T, self.count[filled])
-        return Moments(between.count, between.mean, between.scatter + self.scatter.sum(axis=0))
+        scatter = between.scatter + self.scatter.sum(axis=0)
+        squared_weight = None if self.squared_weight is None else self._squares.sum(keepdims=True)
+        return Moments(between.count, between.mean, scatter, squared_weight)
 
     def covariance(self) -> Floats:
         """Divisor n - 1; zeros for an entry with a single row."""
@@ -133,4 +163,5 @@ def _group_moments(columns: Columns, codes: Ints, n_groups: int, weights: Floats
     packed -= offset.T[:, blocks.owner, None]
     packed *= weight if weights is None else np.sqrt(weight)
     scatter = blocks.totals(by_block @ by_block.transpose(0, 2, 1))
-    return Moments(count, first.T + offset, scatter).placed(blocks.groups, n_groups)
+    squared_weight = None if weights is None else blocks.totals((weight**2).sum(axis=1))
+    return Moments(count, first.T + offset, scatter, squared_weight).placed(blocks.groups, n_groups)

@@ -16,11 +16,11 @@ class Reasons(NamedTuple):
     feature: Ints
     value: Floats
     expected: Floats  # from the row's other features
-    share: Floats  # of the squared distance; infinite for a feature in a broken constraint
+    share: Floats  # infinite for a feature in a broken constraint
 
 
 def leading_reasons(gaussians: Gaussians, values: Floats, codes: Ints, leading: int = 3) -> Reasons:
-    """Shares are the squares of R^(-1/2) z, which sum to the squared distance."""
+    """A share is how far the squared distance would fall if the feature had its expected value."""
     root = np.empty(values.T.shape)
     expected = np.empty(values.T.shape)
     complete = complete_rows(values)
@@ -55,7 +55,8 @@ def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats,
     standard = ratio(values.T - mean, sd)
     scores = combine(standard, across)
     precision = ratio(1.0, factor.eigenvalues[entries] * factor.kept[entries])
-    root = np.abs(combine(scores * np.sqrt(precision), directions))
+    pull = np.abs(combine(scores * precision, directions))
+    root = ratio(pull, np.sqrt(combine(precision, directions**2)))
 
     # A relation predicts its features all but exactly: a direction of very high precision.
     precision = precision + relations / EIGENVALUE_NOISE
@@ -71,9 +72,10 @@ def _explain(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats,
 
     broken = gaussians.measure(values, codes)[1] if gaussians.constraints else None
     if broken is not None:
-        strayed = (sd == 0) & (np.abs(values.T - mean) > 8 * gaussians.slack * np.abs(mean))
+        strayed = (sd == 0) & (np.abs(values.T - mean) / 8 > gaussians.slack * np.abs(mean))
         excess = np.abs(combine(scores * relations, directions))
         unbalanced = excess > 1e-3 * excess.max(axis=1, keepdims=True)
         culprits = np.where(strayed.any(axis=1, keepdims=True), strayed, unbalanced)
-        root[broken[:, None] & culprits] = np.inf
+        # Ahead of all the others, and among themselves the most unusual first.
+        root = np.where(broken[:, None] & culprits, 1e200 * (1 + np.abs(standard)), root)
     return root, expected

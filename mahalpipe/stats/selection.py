@@ -48,9 +48,14 @@ class PValueCounts:
     counts: Counts
 
     @classmethod
-    def from_p_values(cls, rate: float, p_values: Floats) -> "PValueCounts":
+    def from_p_values(cls, rate: float, p_values: Floats, bits: int = _FDR_BITS) -> "PValueCounts":
+        """Fewer `bits` fill only some of the bins, each rounded up, which keeps the counts
+        short."""
         small = np.maximum(p_values[p_values <= rate], 1e-20)
-        return cls(rate, len(p_values), Counts.of(log_bins(small, _FDR_BITS)))
+        coarse = Counts.of(log_bins(small, bits))
+        return cls(
+            rate, len(p_values), Counts((coarse.values + 1 << _FDR_BITS - bits) - 1, coarse.counts)
+        )
 
     def merge(self, other: "PValueCounts") -> "PValueCounts":
         return PValueCounts(self.rate, self.total + other.total, self.counts.merge(other.counts))
@@ -61,3 +66,7 @@ class PValueCounts:
         edges = bin_edges(self.counts.values + 1, _FDR_BITS)
         line = np.cumsum(self.counts.counts) * self.rate / max(self.total, 1)
         return float(line[edges <= line].max(initial=0.0))
+
+    def n_discoveries(self) -> int:
+        edges = bin_edges(self.counts.values + 1, _FDR_BITS)
+        return int(self.counts.counts[edges <= self.cutoff()].sum())

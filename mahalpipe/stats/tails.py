@@ -16,26 +16,45 @@ def chi2_tail(squared: Floats, rank: Ints | int, log: bool = False) -> Floats:
     return _by_rank(_chi2_tail, rank, log, squared)
 
 
-def exact_tail(
-    squared: Floats, rank: Ints | int, count: Floats, dof: Floats, fitted: Mask, log: bool = False
+def studentised(
+    squared: Floats, count: Floats, divisor: Floats, fitted: Mask, most: float = 1 - 2.0**-52
 ) -> Floats:
-    """The finite-sample law, for a mean from `count` rows and a covariance with `dof` > `rank`.
-
-    Beta for a row that was fitted on (Wilks, 1963), and Hotelling's scaled F for any other.
-    Both are an incomplete beta function, here of the odds that the row's share of scatter gives.
+    """The squared distance as if from an exact mean, under a covariance that owes nothing to the
+    row. `count` rows gave the mean, and a `fitted` row is one part in `divisor` of the covariance.
+    Its share of that is taken to be at `most` this, so that the result is finite.
     """
+    if not fitted.any():
+        return squared / (1 + 1 / count)
     with np.errstate(divide="ignore", invalid="ignore"):
-        share = squared * count / (np.maximum(count - 1, 1e-9) * dof)
-        # A share that only rounds to one still has a logarithm.
-        share = np.minimum(share, np.where(share < 1 + 1e-9, 1 - 2.0**-52, 1.0))
-        odds = np.where(fitted, share / (1 - share), squared * count / ((count + 1) * dof))
-    return _by_rank(_beta_tail, rank, log, odds, (dof - rank + ~fitted) / 2)
+        own = squared / np.maximum(1 - 1 / count, 1e-9)
+        share = np.minimum(own / divisor, most)
+        return np.where(fitted, own * (1 - 1 / divisor) / (1 - share), squared / (1 + 1 / count))
 
 
-def chi2_quantile(probability: float, rank: int) -> float:
-    from scipy.special import chdtri
+def hotelling_tail(squared: Floats, rank: Ints | int, dof: Floats, log: bool = False) -> Floats:
+    """The law of a `studentised` distance, under a covariance with `dof` >= `rank`: a scaled F.
+    For a fitted row that comes to Wilks' (1963) Beta law."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return _by_rank(_beta_tail, rank, log, squared / dof, (dof - rank + 1) / 2)
 
-    return float(chdtri(rank, 1 - probability))
+
+def normal_quantile(probability: float) -> float:
+    from statistics import NormalDist
+
+    return NormalDist().inv_cdf(probability)
+
+
+def squared_at(deviations: float | Floats, rank: Ints, dof: Floats) -> Floats:
+    """About the squared distance from a known mean that is as rare as a normal score of
+    `deviations`, under a covariance with `dof` degrees of freedom (Paulson, 1942)."""
+    rank = np.maximum(rank, 1)
+    spare = np.maximum(dof - rank + 1, 1 + deviations**2 / 3)  # the formula has a pole below this
+    first = 2 / (9 * rank)
+    second = 2 / (9 * spare)
+    spread = (1 - second) ** 2 * first + (1 - first) ** 2 * second - deviations**2 * first * second
+    root = (1 - first) * (1 - second) + deviations * np.sqrt(np.maximum(spread, 0))
+    ratio = np.maximum(root / ((1 - second) ** 2 - deviations**2 * second), 1e-3) ** 3
+    return rank * ratio * (1 + (rank - 1) / spare)
 
 
 def _by_rank(tail: Callable[..., Floats], rank: Ints | int, log: bool, *arrays: Floats) -> Floats:

@@ -93,7 +93,7 @@ def test_the_fdr_cutoff_matches_benjamini_hochberg(cuts, seed):
 
 @given(
     st.lists(st.integers(-100, 100), min_size=3, max_size=3),
-    st.sampled_from(["sample", "oas", "ledoit_wolf", "diagonal", "mcd"]),
+    st.sampled_from(["auto", "sample", "oas", "ledoit_wolf", "diagonal", "mcd"]),
 )
 def test_units_origins_and_column_order_never_matter(powers, estimator):
     rows = gaussian(600)

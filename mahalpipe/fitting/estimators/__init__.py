@@ -1,8 +1,9 @@
 """The estimators, by the names that `model.estimator` takes."""
 
-from mahalpipe.fitting.estimators import euclidean, mcd, sample, shrinkage
+from mahalpipe.fitting.estimators import auto, euclidean, mcd, sample, shrinkage
 
 ESTIMATORS = {
+    "auto": auto.AUTO,
     "sample": sample.SAMPLE,
     "mcd": mcd.MCD,
     "ledoit_wolf": shrinkage.LEDOIT_WOLF,

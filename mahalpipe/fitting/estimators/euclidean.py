@@ -21,4 +21,4 @@ def _identity(training: Training) -> Estimate:
 
 
 DIAGONAL = Estimator(_diagonal)
-IDENTITY = Estimator(_identity)
+IDENTITY = Estimator(_identity, follows_spread=False)

@@ -1,4 +1,4 @@
-"""Minimum covariance determinant: a search on a sample, then a reweighting over every row."""
+"""Minimum covariance determinant: a search on a sample of each stratum, then a reweighting."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,95 +6,122 @@ from functools import partial
 import numpy as np
 
 from mahalpipe.engine import budget
-from mahalpipe.errors import DataError
-from mahalpipe.fitting.covariances import pooled_gaussians, require_enough_rows
 from mahalpipe.fitting.estimator import Estimate, Estimator
-from mahalpipe.fitting.training import Training
+from mahalpipe.fitting.estimators.auto import supported
+from mahalpipe.fitting.training import Draw, Training
 from mahalpipe.sources.selection import Selection
 from mahalpipe.stats import mcd
-from mahalpipe.stats.arrays import Floats, Mask, diagonals, select
-from mahalpipe.stats.factor import Factor
+from mahalpipe.stats.arrays import Floats, Ints, diagonals, outer, select, spans
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.moments import Moments
 from mahalpipe.stats.sampling import repeated
-from mahalpipe.stats.tails import chi2_quantile
+from mahalpipe.stats.tails import normal_quantile, squared_at
 
-_REWEIGHTED_SHARE = 0.975
+_SEARCHED_ROWS = 50_000
+_SEARCHED_VALUES = 2_000_000
+_FEWEST_ROWS_PER_FEATURE = 20
+_STACK_VALUES = 1 << 19
 
 
 def _estimate(training: Training) -> Estimate:
-    resolution = training.resolution
+    count = training.moments.count
+    n_strata = len(count)
     n_features = len(training.feature_names)
-    size = max(20 * n_features, min(50_000, 2_000_000 // n_features))
-    sample = training.sample(size)
-    values = sample.values.take(repeated(sample.weights, size), axis=1)
-
-    scores, spread = mcd.robust_scores(values)
-    moments = training.moments
-    with np.errstate(all="ignore"):  # a feature whose scatter overflowed certainly varies
-        varying = ~(
-            np.sqrt(diagonals(moments.covariance()[0])) <= resolution * np.abs(moments.mean[0])
+    budget_rows = min(_SEARCHED_ROWS, _SEARCHED_VALUES // n_features)
+    size = max(_FEWEST_ROWS_PER_FEATURE * n_features, budget_rows // n_strata)
+    drawn = training.draw(np.full(n_strata, float(size)))
+    rows, spread, tail = _cores(drawn, n_strata, size, training.seed)
+    moments = Moments.of(drawn.values.take(rows, axis=1), drawn.codes[rows], n_strata)
+    gain = np.array([mcd.consistency_factor(1 - each, n_features) for each in tail.tolist()])
+    ridge = mcd.RIDGE * outer(spread) * np.eye(n_features)
+    if (drawn.chances < 1).any() or len(rows) > len(drawn.codes):
+        covariance = moments.covariance() * gain[:, None, None] + ridge
+        exact = np.zeros(n_features)
+        core = Gaussians(moments.mean, covariance, count, moments.count - 1, exact, exact)
+        deviations = np.array([normal_quantile(1 - max(each, 1e-12)) for each in tail.tolist()])
+        cutoff = squared_at(deviations, np.array([n_features]), moments.count - 1)
+        moments = training.sweep(
+            "Reweighting", partial(_moments_within, core, np.where(tail > 0, cutoff, np.inf))
         )
-    if (tied := varying & (spread == 0)).any():
-        raise _exact_fit(training, tied, "share one value in")
-    # Relations that hold in all ordinary rows lower the rank. Wild rows would only fake some.
-    reach = np.abs(scores).max(axis=0)
-    ordinary = _gaussian(values[:, reach <= max(1e3, np.median(reach))], resolution)
-    require_enough_rows(training, ordinary, MCD)
-    rank = int(ordinary.factor.rank[0])
-
-    subset = mcd.best_subset(scores[_independent(ordinary.factor)], training.seed)
-    raw = _gaussian(values[:, subset], resolution)
-    _require_rank(training, raw, ordinary)
-    factor = mcd.consistency_factor(len(subset) / values.shape[1], rank)
-    cutoff = factor * chi2_quantile(_REWEIGHTED_SHARE, rank)
-    core = training.sweep("Reweighting", partial(_moments_within, raw, cutoff))
-    result = Estimate.from_moments(core, resolution)
-    _require_rank(training, pooled_gaussians(result), ordinary)
-    return replace(
-        result, covariance=result.covariance * mcd.consistency_factor(_REWEIGHTED_SHARE, rank)
-    )
+    moments = replace(moments, scatter=moments.scatter * gain[:, None, None])
+    return _without_ties(training, supported(training, moments), spread)
 
 
-def _gaussian(values: Floats, resolution: Floats) -> Gaussians:
-    return pooled_gaussians(Estimate.from_moments(Moments.from_columns(values), resolution))
+def _cores(drawn: Draw, n_strata: int, size: int, seed: int) -> tuple[Ints, Floats, Floats]:
+    """The rows of every stratum's core, each stratum's robust deviations, and the share of clean
+    rows that its cutoff leaves out. Strata of about one size are searched together."""
+    n_features = len(drawn.values)
+    order = np.argsort(drawn.codes, kind="stable")
+    members = np.split(order, np.cumsum(np.bincount(drawn.codes, minlength=n_strata))[:-1])
+    by_size: dict[int, list[int]] = {}
+    for code, rows in enumerate(members):
+        weights = drawn.weights[rows]
+        if len(rows) and weights.min() < weights.max():
+            members[code] = rows = rows[repeated(weights, np.clip(weights.sum(), len(rows), size))]
+        whole = len(rows) and drawn.chances[rows].min() == 1
+        # A drawn stratum may as well lose a few rows, if that lets it share a search.
+        by_size.setdefault(len(rows) if whole else _round_down(len(rows)), []).append(code)
+    cores = []
+    spread = np.zeros((n_strata, n_features))
+    tail = np.zeros(n_strata)
+    for n_rows, codes in by_size.items():
+        for run in spans(len(codes) * bool(n_rows), _STACK_VALUES // max(n_rows * n_features, 1)):
+            rows = np.array(
+                [
+                    members[code][np.linspace(0, len(members[code]) - 1, n_rows).astype(int)]
+                    for code in codes[run]
+                ]
+            )
+            scores, spread[codes[run]] = mcd.robust_scores(drawn.values[:, rows].transpose(1, 0, 2))
+            if n_rows > n_features + 2:
+                scores = np.ascontiguousarray(scores)
+                core = mcd.reweighted(scores, mcd.best_subset(scores, seed))
+                tail[codes[run]] = core.tail
+                rows = rows[core.members]
+            cores.append(rows.ravel())
+    return np.sort(np.concatenate(cores)), spread, tail
 
 
-def _independent(factor: Factor) -> np.ndarray | slice:
-    """As many features as the rank, from which the rest follow."""
-    if factor.kept.all():
-        return slice(None)
-    from scipy.linalg import qr
-
-    pivots = qr(factor.directions[0, factor.kept[0]], mode="r", pivoting=True)[1]
-    return np.sort(pivots[: factor.rank[0]])
+def _round_down(n_rows: int) -> int:
+    """To four binary digits."""
+    spare = max(n_rows.bit_length() - 4, 0)
+    return n_rows >> spare << spare
 
 
-def _moments_within(raw: Gaussians, cutoff: float, rows: Selection) -> Moments:
-    inside = np.flatnonzero(raw.squared_distance(rows.columns) <= cutoff)
+def _moments_within(core: Gaussians, cutoff: Floats, rows: Selection) -> Moments:
+    inside = np.flatnonzero(core.squared_distance(rows.columns, rows.codes) <= cutoff[rows.codes])
     weights = None if rows.weights is None else rows.weights[inside]
-    return Moments.from_columns(select(rows.columns, inside), weights)
+    return Moments.of(select(rows.columns, inside), rows.codes[inside], len(cutoff), weights)
 
 
-def _require_rank(training: Training, core: Gaussians, ordinary: Gaussians) -> None:
-    if core.factor.rank[0] < ordinary.factor.rank[0]:
-        newly_constant = (core.factor.sd[0] == 0) & (ordinary.factor.sd[0] > 0)
-        involved = core.factor.dependent_features()[0] | newly_constant
-        raise _exact_fit(training, involved, "lie exactly on one line or plane in")
-
-
-def _exact_fit(training: Training, features: Mask, fault: str) -> DataError:
-    return DataError(
-        f"`mcd` cannot fit {training.title}: at least half the rows {fault} "
-        f"{training.listed_features(features)}, so every other row would be infinitely far away. "
-        "Remove those features, leave the repeated rows out with `train.where`, or use "
-        "`estimator: sample`."
+def _without_ties(training: Training, estimate: Estimate, spread: Floats) -> Estimate:
+    """Where the core is constant or on a plane and the other rows are not, the ridge keeps those
+    rows at a finite distance. A relation that all the rows keep stays exact."""
+    n_matrices = len(estimate.covariance)
+    spread = np.vstack([spread, np.median(spread, axis=0)])[:n_matrices]
+    mean = np.vstack([estimate.mean, np.abs(estimate.mean).max(axis=0)])[:n_matrices]
+    core = Gaussians(
+        mean,
+        estimate.covariance,
+        estimate.count,
+        estimate.dof,
+        estimate.resolution,
+        estimate.resolution,
     )
+    if core.constraints is None:
+        return estimate
+    sample = training.filled_sample
+    broken = core.measure(sample.values, sample.codes)[1]
+    tied = np.bincount(sample.codes[broken], minlength=n_matrices) > 0
+    tied[-1] = tied.any()
+    covariance = estimate.covariance.copy()
+    diagonals(covariance)[tied] += mcd.RIDGE * spread[tied] ** 2
+    return replace(estimate, covariance=covariance)
 
 
 MCD = Estimator(
     _estimate,
-    passes=("sample", "reweight"),
+    passes=("reweight",),
     seeded=True,
     needs_rows=True,
     robust=True,

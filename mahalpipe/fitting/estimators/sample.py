@@ -39,9 +39,7 @@ def _refuse_collapse(training: Training) -> None:
         name = training.feature_names[pairs[0, at]]
         key = training.strata.values[groups[at]]
         kind = training.strata.noun
-        other_way = (
-            "leave those rows out with `train.where`" if key else "use `model.estimator: mcd`"
-        )
+        other_way = "use `model.estimator: auto`, which leaves them out"
         raise DataError(
             f"{training.title}: {far.count[at]:,.0f} row(s)"
             f"{f' of the {kind} `{training.strata.name(groups[at])}`' if key else ''} with "

@@ -109,7 +109,11 @@ def _compiled(
     text: str, stored: tuple[tuple[str, pa.DataType], ...], condition: bool, date_format: str | None
 ) -> tuple[Program, Term]:
     tree: exp.Expr = syntax.parse(text)
-    program = Program({name: _stored_term(name, kind) for name, kind in stored}, tree, date_format)
+    columns = {name: _stored_term(name, kind) for name, kind in stored}
+    for name, term in columns.items():
+        if term.dtype == pl.Float32 and not condition:
+            columns[name] = replace(term, value=term.value.cast(pl.Float64), dtype=pl.Float64())
+    program = Program(columns, tree, date_format)
     result = program.term(tree)
     wanted = TRUTH if condition else NUMBER
     if result.kind not in (wanted, TRUTH, "null") and not (result.kind == TEXT and result.column):

@@ -1,7 +1,6 @@
 """Type-checking a parsed expression, and turning it into steps that Polars evaluates."""
 
 import operator
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,6 @@ from mahalpipe.sources.sql.syntax import (
     COMPARISONS,
     NOT_ROW_WISE,
     RefusalError,
-    Verbatim,
     column_name,
     function_name,
 )
@@ -115,6 +113,20 @@ class Program:
                 parts = [self.read_as(TRUTH, self.term(each)).value for each in node.flatten()]
                 combine = pl.all_horizontal if isinstance(node, exp.And) else pl.any_horizontal
                 return Term(combine(parts), pl.Boolean())
+            case exp.Xor():
+                left, right = (
+                    self.read_as(TRUTH, self.term(each)) for each in (node.left, node.right)
+                )
+                return Term(left.value ^ right.value, pl.Boolean())
+            case exp.EQ() if isinstance(node.right, exp.Any):
+                return Term(
+                    self.term(node.right.this).value.list.contains(self.term(node.left).value),
+                    pl.Boolean(),
+                )
+            case exp.Add() | exp.Sub() if isinstance(node.right, exp.Interval):
+                start = self.term(node.left)
+                start = self.read_as(TIME, start) if start.kind == TEXT else start
+                return replace(self._delegated(node, {id(node.left): start}), offset=start.offset)
             case exp.Not():
                 return Term(self.read_as(TRUTH, self.term(node.this)).value.not_(), pl.Boolean())
             case exp.Between():
@@ -130,7 +142,8 @@ class Program:
                 found = self.term(node.this).value.is_null()
                 return Term(found.not_() if node.args.get("negate") else found, pl.Boolean())
             case exp.Neg():
-                number = self._widened(self.read_as(NUMBER, self.term(node.this)))
+                number = self.read_as(NUMBER, self.term(node.this))
+                number = self._widened(number) if number.dtype.is_integer() else number
                 return replace(number, value=0 - number.value, column=None)
             case exp.Case() | exp.If():
                 return self._choice(node)
@@ -214,7 +227,7 @@ class Program:
         as_text = compare(left.value, right.value)
         quoted = left.literal if left.literal is not None else right.literal
         moment = None if quoted is None else quoted_time(quoted)
-        if ordered and quoted and not moment and re.search(text.LOOKS_LIKE_A_DATE, quoted):
+        if ordered and quoted and not moment and text.looks_like_a_date(quoted):
             quoted_as(TIME, quoted)
         if moment or (ordered and quoted is None):
             strict = bool(ordered and moment)
@@ -260,6 +273,8 @@ class Program:
         chain: list[exp.Expr] = []
         first: exp.Expr = node
         while type(first) in _OPERATORS and not isinstance(first, COMPARISONS):
+            if chain and isinstance(first.expression, exp.Interval):
+                break
             chain.append(first)
             first = first.this
         result = self.term(first)
@@ -286,6 +301,9 @@ class Program:
         if whole and operation is not exp.Div and bits <= INTEGER_BITS:
             return Term(operate(left.value, right.value), pl.Int128(), decimals=0, bits=bits)
         value = operate(left.value.cast(pl.Float64), right.value.cast(pl.Float64))
+        if operation is exp.Mod and left.decimals is not None and right.decimals is not None:
+            unit = 10.0 ** max(left.decimals, right.decimals)
+            value = operate(*((side.value * unit).round() for side in (left, right))) / unit
         if (
             operation in (exp.Add, exp.Sub, exp.Mul)
             and left.decimals is not None
@@ -341,6 +359,8 @@ class Program:
                 return times
             dtype = pl.Date() if target.is_type("date") else pl.Datetime("us")
             return Term(times.on_its_clock().value.cast(dtype), dtype)
+        if target.is_type("time") and value.kind == TEXT:
+            return as_other(value, [Term(value.value, pl.Time())])
         if target.is_type(*exp.DataType.INTEGER_TYPES) and value.dtype.is_float():
             return Term(
                 value.value.round(0, "half_to_even").cast(pl.Int128, strict=False),
@@ -351,8 +371,6 @@ class Program:
 
     def _call(self, node: exp.Expr) -> Term:
         name = function_name(node)
-        operands = [each for each in node.iter_expressions() if each.find(exp.Column)]
-        terms = list(map(self.term, operands))
         if name == "log":
             raise RefusalError(
                 "uses LOG, whose base and order of arguments differ from one SQL to the next. "
@@ -360,49 +378,69 @@ class Program:
             )
         if isinstance(node, exp.Pow | exp.BitwiseXor):
             raise RefusalError("uses ^, which differs from one SQL to the next. Write POWER(x, y)")
-        if name in _OF_NUMBERS or name in _OF_LIKE_VALUES:
-            operands = node.expressions
-            terms = list(map(self.term, operands))
+        if name in _OF_NUMBERS and node.expressions:
+            return self._of_numbers(name, node)
+        operands = [
+            each
+            for each in node.iter_expressions()
+            if name in _OF_LIKE_VALUES or each.find(exp.Column)
+        ]
+        terms = list(map(self.term, operands))
         if name in _OF_LIKE_VALUES:
             terms = self._alike(terms)
-        elif name in _OF_NUMBERS:
-            terms = [self.read_as(NUMBER, term) for term in terms]
-            terms = [Term(term.value.cast(pl.Float64), pl.Float64()) for term in terms]
-            if name in ("round", "trunc"):  # their second argument must stay a literal
-                operands = operands[:1]
-                terms = terms[:1]
         elif name in _OF_TIMES:
+            terms = [self.read_as(TIME, term) if term.kind == TEXT else term for term in terms]
             terms = [
-                self.read_as(TIME, t).on_its_clock()
-                if t.kind in (TEXT, TIME) and not _is_epoch(node)
-                else t
+                t.on_its_clock() if t.offset is not None and not _is_epoch(node) else t
                 for t in terms
             ]
-        if name == "round" and terms and all(each.is_int for each in node.expressions[1:]):
-            digits = int(node.expressions[1].to_py()) if node.expressions[1:] else 0
-            unit = 10.0**digits
-            return Term(
-                (terms[0].value * unit).round(0, "half_away_from_zero") / unit, pl.Float64()
-            )
         return self._delegated(node, dict(zip(map(id, operands), terms, strict=True)))
+
+    def _of_numbers(self, name: str, node: exp.Expr) -> Term:
+        """Functions that keep a whole or exact number so do it here. The rest work in floats."""
+        first, *others = (self.read_as(NUMBER, self.term(each)) for each in node.expressions)
+        if name in ("mod", "div") and len(others) == 1:
+            return self._operate(exp.Mod if name == "mod" else exp.IntDiv, first, others[0])
+        if name in ("abs", "sign", "floor", "ceil", "ceiling") and not others:
+            first = self._widened(first) if first.dtype.is_integer() else first
+            return replace(
+                first,
+                value=getattr(first.value, name[:4] if name == "ceiling" else name)(),
+                column=None,
+            )
+        if (
+            name == "round"
+            and len(others) < 2
+            and all(each.is_int for each in node.expressions[1:])
+        ):
+            digits = int(node.expressions[1].to_py()) if others else 0
+            if first.dtype.is_integer() and digits >= 0:
+                return first
+            rounded = (first.value.cast(pl.Float64) * 10.0**digits).round(0, "half_away_from_zero")
+            return Term(rounded / 10.0**digits, pl.Float64(), decimals=max(digits, 0))
+        terms = [first] if name == "trunc" else [first, *others]  # its digits must stay a literal
+        floats = [Term(term.value.cast(pl.Float64), pl.Float64()) for term in terms]
+        return self._delegated(node, dict(zip(map(id, node.expressions), floats, strict=False)))
 
     def _delegated(self, node: exp.Expr, operands: Mapping[int, Term]) -> Term:
         """Polars' own reading of one operation, whose operands have been checked here."""
         call = node.copy()
+        narrow = not isinstance(node, exp.Cast) and function_name(node) not in _OF_LIKE_VALUES
         for original, copied in zip(
             node.iter_expressions(), list(call.iter_expressions()), strict=True
         ):
             if term := operands.get(id(original)):
                 name = f"\0{len(self._steps)}"
-                self._step(name[1:], partial(_column, term.value), term.dtype)
+                dtype = pl.Int64() if term.dtype == pl.Int128 and narrow else term.dtype
+                self._step(name[1:], partial(_column, term.value.cast(dtype)), dtype)
                 copied.replace(exp.column(name, quoted=True))
-        value = pl.sql_expr(call.sql(Verbatim, comments=False))
+        value = pl.sql_expr(call.sql(comments=False))
         if value.meta.root_names() and not value.meta.is_row_separable(schema=self._schema):
             raise RefusalError(NOT_ROW_WISE)
         term = self._typed(value)
-        if term.dtype.is_decimal() or term.dtype.is_float():
-            return Term(term.value.cast(pl.Float64).fill_nan(None), pl.Float64())
-        return term
+        if term.dtype.is_decimal():
+            return Term(term.value.cast(pl.String).cast(pl.Float64), pl.Float64())
+        return replace(term, value=term.value.fill_nan(None)) if term.dtype.is_float() else term
 
     def _typed(self, value: pl.Expr) -> Term:
         return Term(value, pl.DataFrame(schema=self._schema).clear(1).select(value).dtypes[0])
@@ -419,7 +457,7 @@ def _texts(term: Term, frame: pl.DataFrame) -> pl.Series:
 
 def _is_epoch(node: exp.Expr) -> bool:
     """Seconds since 1970 count from an instant, not from a clock's time."""
-    return any(each.name.lower() == "epoch" for each in node.find_all(exp.Var, exp.Literal))
+    return any(each.name.lower() in ("epoch", "%s") for each in node.find_all(exp.Var, exp.Literal))
 
 
 def _unambiguous(

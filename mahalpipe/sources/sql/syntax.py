@@ -22,7 +22,8 @@ _CLOCKS = (
     exp.Localtimestamp,
 )
 _UNSTEADY = {"now", "today", "random", "rand", "uuid"}
-_OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "POSITION", "SUBSTRING", "TRIM")
+_OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "POSITION", "SUBSTRING", "TRIM", "NORMALIZE")
+_STATEMENTS = {*Postgres.Tokenizer.COMMANDS, *PostgresParser.STATEMENT_PARSERS, TokenType.LOCK}
 
 NOT_ROW_WISE = (
     "must depend on its own row alone. Aggregates, windows, subqueries, clocks and random numbers "
@@ -40,14 +41,20 @@ class Verbatim(Postgres):
     """SQL whose function calls stay as they were written, since it is Polars that knows them."""
 
     class Tokenizer(Postgres.Tokenizer):
-        """Adds the quotes and the operators that Polars takes."""
+        """Adds the quotes and operators that Polars takes, and frees `load` and the like as
+        names."""
 
         IDENTIFIERS: ClassVar = ['"', "`"]
-        KEYWORDS: ClassVar = Postgres.Tokenizer.KEYWORDS | {"//": TokenType.DIV}
+        KEYWORDS: ClassVar = {
+            word: token
+            for word, token in Postgres.Tokenizer.KEYWORDS.items()
+            if token not in _STATEMENTS or not word.isalpha()
+        } | {"//": TokenType.DIV, "XOR": TokenType.XOR}
 
     class Parser(PostgresParser):
         """Knows only the functions that have a syntax of their own."""
 
+        DISJUNCTION: ClassVar = PostgresParser.DISJUNCTION | {TokenType.XOR: exp.Xor}
         FUNCTIONS: ClassVar[dict[str, Any]] = {}
         FUNCTION_PARSERS: ClassVar = {
             name: PostgresParser.FUNCTION_PARSERS[name] for name in _OWN_SYNTAX

@@ -1,5 +1,6 @@
 """Reading a column of text as numbers, truths or times. What is ambiguous is refused."""
 
+import re
 from contextlib import suppress
 from datetime import datetime
 
@@ -11,13 +12,18 @@ _ZONE = r"(\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(Z|UTC|[-+]\d\d(?::?\d\d)?)$"
 _PLAIN_DATES = ("%Y-%m-%d", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y", "%Y-%b-%d")
 _DAY_OR_MONTH_FIRST = ("%d-%m-%Y", "%m-%d-%Y")
 _DATE_PARTS = r"^(\d+|[A-Za-z]+)[-/. ]+(\d\d?|[A-Za-z]+)(?:[-/., ]+(\d+))?(?:[-_T ]+(\d.*))?$"
-LOOKS_LIKE_A_DATE = (
+_VERSION = r"^\d\d?\.\d\d?\.\d{1,3}$"
+_LOOKS_LIKE_A_DATE = (
     r"^\s*(\d{1,4}|[A-Za-z]{3,9})[-/. ](\d\d?|[A-Za-z]{3,9})[-/., ]+\d{1,4}($|[-_T ]+\d)"
 )
 
 
 class UnreadableError(ValueError):
     """Why some text cannot be used as the expression needs."""
+
+
+def looks_like_a_date(text: str) -> bool:
+    return bool(re.search(_LOOKS_LIKE_A_DATE, text) and not re.search(_VERSION, text))
 
 
 def as_numbers(texts: pl.Series) -> pl.Series:
@@ -69,7 +75,7 @@ def as_times(
         times = times.fill_null(_in_proven_order(clock_time))
     unread = times.is_null() & (stripped != "")
     if lenient:
-        unread &= stripped.str.contains(LOOKS_LIKE_A_DATE)
+        unread &= stripped.str.contains(_LOOKS_LIKE_A_DATE) & ~stripped.str.contains(_VERSION)
     if unread.any():
         raise _needs_format(
             texts.name, f"{distinct.filter(unread)[0]!r} is no date in a known form"
