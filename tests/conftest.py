@@ -38,3 +38,11 @@ def site(tmp_path):
     from support import Site
 
     return Site(tmp_path)
+
+
+@pytest.fixture
+def textbook(site):
+    """The site's jobs fit a sample covariance on complete rows, unless they say otherwise."""
+    from support import TEXTBOOK
+
+    site.defaults = TEXTBOOK

@@ -15,6 +15,7 @@ import mahalpipe
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_DATA = Path(os.environ.get("MAHALPIPE_REFERENCE_DATA", ROOT.parent / "shared" / "data"))
+TEXTBOOK = {"model": {"estimator": "sample"}, "outliers": {"missing": "skip"}}
 COMMAND = [sys.executable, "-m", "mahalpipe"]
 
 # Mean zero and identity covariance; squared distances 2, 2, 2, 2, 0.
@@ -80,6 +81,7 @@ class Site:
 
     def __init__(self, root):
         self.root, self.input, self.output = root, root / "in", root / "out"
+        self.defaults = {}
 
     def write(self, data, name="a.parquet", folder="in", **options):
         path = self.root / folder / name
@@ -97,6 +99,7 @@ class Site:
     def job(self, **keys):
         job = {"features": ["[xyz]*"], **keys}
         for key, defaults in {
+            **self.defaults,
             "input": {"path": str(self.input)},
             "output": {"path": str(self.output), "report": False},
         }.items():

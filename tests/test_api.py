@@ -115,7 +115,7 @@ def test_an_empty_table_scores_as_empty(kind):
         (lambda: mahalpipe.fit(B[:, 0]), "Reshape"),
         (lambda: mahalpipe.fit(B).score(np.ones((2, 3))), "3 columns, but there are 2"),
         (lambda: mahalpipe.fit(table(B)).score(table(B[:, :1])), "no column `y`"),
-        (lambda: mahalpipe.fit(B).score(B, model={"estimator": "mcd"}), "fitted with sample"),
+        (lambda: mahalpipe.fit(B).score(B, model={"estimator": "mcd"}), "fitted with auto"),
         (lambda: mahalpipe.fit(B).score(B, input={"null_values": {"x9": 1}}), "no column `x9`"),
         (lambda: mahalpipe.fit(B, input={"where": "x0 > 0"}, train={}), "would ignore"),
         (lambda: mahalpipe.fit(duckdb.sql("select 1 as x")), "convert it to pandas"),

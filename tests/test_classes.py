@@ -65,7 +65,7 @@ def test_landsat_test_errors(site, method, errors):
     )
 
 
-def test_shuttle_names_its_singular_classes(site):
+def test_shuttle_names_its_singular_classes(site, textbook):
     site.result(
         input=reference("statlog-shuttle/train.csv"), features=["V*"], classify={"label": "Class"}
     )
@@ -81,7 +81,7 @@ def test_shuttle_names_its_singular_classes(site):
         ("maximum_likelihood", QuadraticDiscriminantAnalysis(tol=1e-15)),
     ],
 )
-def test_labels_agree_with_scikit_learn(site, name, method, peer):
+def test_labels_agree_with_scikit_learn(site, textbook, name, method, peer):
     rows, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
     site.split(table(rows, label=labels), 3)
     priors = "equal" if method == "minimum_distance" else "proportional"
@@ -178,7 +178,7 @@ def test_the_order_of_the_files_does_not_change_the_model(site, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_small_units_change_nothing(site, method):
+def test_small_units_change_nothing(site, textbook, method):
     scores = site.result(
         table(np.vstack([B, B + 10]) * 1e-5, label=TWO["label"]), classify=classify(method)
     )
@@ -200,7 +200,7 @@ def test_a_far_row_gets_the_likeliest_class_or_is_rejected(site, method):
 
 
 @pytest.mark.parametrize("method", METHODS[1:3])
-def test_a_feature_constant_within_each_class_decides(site, method):
+def test_a_feature_constant_within_each_class_decides(site, textbook, method):
     train = table(np.vstack([B, B]), z=[0] * 5 + [1] * 5, label=TWO["label"])
     scores = site.against(
         train, np.array([[0, 0, 1.0], [0, 0, 0], [0, 0, 7]]), classify=classify(method)
@@ -230,7 +230,7 @@ def test_the_prediction_has_the_labels_type_and_null_labels_are_scored(site, lab
     assert site.summary["rows"] == {"fitted": 10, "scored": 11, "skipped": 0}
 
 
-def test_a_class_with_no_complete_row_is_named(site):
+def test_a_class_with_no_complete_row_is_named(site, textbook):
     site.result(pa.concat_tables([TWO, table([[np.nan, 1]], label=["lost"])]), classify=classify())
     assert site.warned("not in the model", "lost")
 

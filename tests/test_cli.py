@@ -30,7 +30,7 @@ FAULTS = {
     "text column": (None, {"features": ["x", "name"]}, "`name` is text"),
     "truncated file": (truncate, {}, "b.parquet is truncated"),
     "no input files": (None, {"input": "nowhere"}, "No Parquet or CSV files"),
-    "too few rows": (None, {"input": {"where": "x + y >= 0 AND x <> 0"}}, "too few rows: 3"),
+    "too few rows": (None, {"input": {"where": "x + y > 0"}}, "too few rows: 1"),
     "output is the input": (None, {"output": "in"}, "overlaps"),
     "output inside the input": (None, {"output": "in/out"}, "overlaps"),
     "output around the input": (None, {"output": "."}, "overlaps"),
@@ -117,7 +117,7 @@ def test_a_borrowed_model_brings_its_features_and_refuses_other_fit_settings(sit
         model={"path": path},
         output={"extra": ["class_distances"]},
     )
-    site.refuses("Fit it again", model={"path": path}, outliers={"p_values": "empirical"})
+    assert site.run(model={"path": path}, outliers={"p_values": "chi2"})["p_values"] == "chi2"
 
 
 def test_an_alert_gives_exit_3_and_names_the_partition(site):
@@ -163,7 +163,7 @@ def test_init_takes_what_it_needs_to_read_a_csv_file_and_writes_it_down(site):
         given += ["--set", f"{key}={value}"]
     (site.root / "job.yaml").write_text(invoke("init", path, *given).stdout)
     summary = mahalpipe.run(site.root / "job.yaml", overrides=[f"output={site.output}"])
-    assert (summary["features"], summary["rows"]["scored"]) == (["x", "y"], 19)
+    assert (summary["features"], summary["rows"]["scored"]) == (["x", "y"], 20)
 
 
 def test_check_refuses_a_cron_that_serve_would(site):
@@ -185,7 +185,7 @@ def test_check_says_what_is_up_to_date_and_writes_nothing(site):
     assert (found["files"], found["rows"], found["passes"]) == (
         2,
         100,
-        ["moments", "sample", "reweight", "score"],
+        ["moments", "reweight", "score"],
     )
     assert not site.output.exists()
     invoke("run", job)

@@ -28,7 +28,7 @@ OPTIONS = {
         "distance": {"outliers.distance": 3},
     },
     "law": {name: {"outliers.p_values": name} for name in ("exact", "empirical")},
-    "missing": {"partial": {"outliers.missing": "partial"}},
+    "missing": {name: {"outliers.missing": name} for name in ("partial", "skip")},
     "method": {
         **{
             name: LABEL | {"classify.method": name}
@@ -55,7 +55,6 @@ EXPECTED_REFUSALS = {
     frozenset((first, second))
     for first, others in {
         "groups": CLASSIFYING,
-        "mcd": {"groups", *CLASSIFYING},
         "partial": {"pca", "svm", "rbf"},
         "new": {"top", "fdr"},
         "stated": {"weights", "groups", "train", *OPTIONS["estimator"], *CLASSIFYING},
@@ -91,7 +90,8 @@ def test_each_pair_works_or_is_refused_with_a_reason(lake, first_axis, second_ax
                 continue
             summary = mahalpipe.run(lake.job(), overrides=overrides)
             scores, pair = lake.scores(), {first, second}
-            skipped = 0 if "partial" in pair else 2
+            skipped = 2 * bool(pair & {"skip", "pca", "svm", "rbf"})
+            skipped += summary["notes"].get("single_row", 0)
             assert summary["rows"]["scored"] == 600 - skipped, pair
             assert len(scores) == (summary["outliers"] + skipped if "outliers" in pair else 600), (
                 pair

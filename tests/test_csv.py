@@ -76,7 +76,7 @@ def test_another_encoding_is_one_setting_that_the_error_names(site, encoding):
 
 
 @pytest.mark.parametrize("marker", ["", "NA", "n/a", " null ", "#N/A", "NaN", "offline"])
-def test_markers_are_missing_values(site, marker):
+def test_markers_are_missing_values(site, textbook, marker):
     site.write(f"{CLEAN}005,f,5,{marker},1\n", "a.csv")
     assert (
         site.result(features=FEATURES, input={"null_values": ["offline"]})["score_note"][5].as_py()
@@ -162,7 +162,7 @@ def test_a_word_that_only_starts_like_a_total_is_data(site):
 
 
 @pytest.mark.parametrize("stray", ["NA", "ERR"])
-def test_stray_text_under_a_header_of_numbers_is_not_the_header(site, stray):
+def test_stray_text_under_a_header_of_numbers_is_not_the_header(site, textbook, stray):
     lines = [f"s{n},{x},{stray if n == 40 else y}" for n, (x, y) in enumerate(gaussian(60, 2))]
     site.write("\n".join(["sample,400,410", *lines]), "a.csv")
     summary = site.run(features=["*"], input={"null_values": ["ERR"]})
@@ -215,7 +215,7 @@ def test_a_saved_models_codes_apply_beside_the_jobs(site):
     )
     site.write(f"{CLEAN}005,f,5,ERR,1\n006,g,6,off,1\n", "a.csv")
     summary = site.run(features=None, model={"path": str(path)}, input={"null_values": ["off"]})
-    assert summary["rows"]["skipped"] == 2
+    assert summary["notes"] == {"partial": 2}
 
 
 def test_files_of_one_name_size_and_time_are_told_apart(site):

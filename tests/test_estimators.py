@@ -31,7 +31,7 @@ def classic(name, n_columns):
 )
 def test_the_raw_mcd_subset_is_as_good_as_the_published_one(name, n_columns, published):
     rows = classic(name, n_columns)
-    subset = mcd.best_subset(mcd.robust_scores(rows.T)[0], seed=0)
+    [subset] = mcd.best_subset(mcd.robust_scores(rows.T[None])[0], 0, np.zeros((1, n_columns)))
     assert len(subset) == (len(rows) + n_columns + 1) // 2
     assert np.linalg.slogdet(np.cov(rows[subset].T)).logabsdet <= published + 1e-6
 
@@ -77,17 +77,17 @@ def test_mcd_keeps_a_relation_that_all_rows_share(site):
     assert_allclose(squared(scores), plain, rtol=0.05, atol=0.01)
 
 
-def test_mcd_refuses_an_exact_fit_by_name(site):
-    rows = gaussian(100)
-    site.write(np.vstack([rows[:40], np.tile(rows[0], (60, 1))]))
-    site.refuses("`x`, `y`, `z`.*estimator: sample", model=MCD)
-    rows[:70, 2] = rows[:70, 0] * 2
-    site.write(rows)
-    site.refuses("one line or plane in `x`, `z`", model=MCD)
+def test_mcd_keeps_rows_off_an_exact_fit_at_a_finite_distance(site):
+    rows = gaussian(1000)
+    rows[:700, 2] = rows[:700, 0] * 2
+    scores = site.result(rows, model=MCD)
+    assert np.isfinite(squared(scores)).all() and site.summary["rank"] == 3
+    assert np.median(squared(scores)[700:]) > 100 * np.median(squared(scores)[:700])
 
 
-def test_mcd_refuses_cardio_by_name(site):
-    site.refuses(r"`x\d+`.*estimator: sample", input=reference("odds/cardio.parquet"), model=MCD)
+def test_mcd_fits_cardio(site):
+    scores = site.result(input=reference("odds/cardio.parquet"), model=MCD)
+    assert roc_auc_score(column(scores, "outlier"), column(scores, "mahalanobis")) > 0.75
 
 
 @pytest.mark.parametrize(("estimator", "peer"), [("ledoit_wolf", LedoitWolf()), ("oas", OAS())])

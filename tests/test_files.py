@@ -19,6 +19,7 @@ from mahalpipe.sources.arrow import is_number
 from support import (
     B_SQUARED,
     REFERENCE_DATA,
+    TEXTBOOK,
     B,
     Site,
     column,
@@ -58,7 +59,7 @@ def test_types_are_never_unified_at_a_loss(site, first, second, message):
 @pytest.mark.parametrize(
     "kind", [pa.int8(), pa.uint64(), pa.float16(), pa.decimal128(9, 2), pa.bool_()], ids=str
 )
-def test_any_numeric_type_is_a_feature(site, kind):
+def test_any_numeric_type_is_a_feature(site, textbook, kind):
     rows = (
         np.random.default_rng(0)
         .integers(0, 2 if kind == pa.bool_() else 100, (50, 2))
@@ -116,7 +117,7 @@ def test_names_may_use_any_script_and_punctuation(site):
     assert not site.summary["warnings"]
 
 
-def test_partition_values_keep_their_spelling(site):
+def test_partition_values_keep_their_spelling(site, textbook):
     folders = ["site=01", "site=1", "site=__HIVE_DEFAULT_PARTITION__", "site=a%2Fb"]
     for scale, folder in enumerate(folders, 1):
         site.write(B * scale, f"{folder}/a.parquet")
@@ -294,7 +295,7 @@ def test_pruning_reads_partition_values_as_the_whole_condition_does(site):
     assert len(site.result(input={"where": "a < b AND a > 0 AND b > 0"})) == 5
 
 
-def test_expression_features_are_saved_with_the_model(site):
+def test_expression_features_are_saved_with_the_model(site, textbook):
     counts = np.random.default_rng(0).integers(1, 2**31 - 1, (100, 2), dtype=np.int32)
     data = table(np.vstack([counts, [[-1, 1]], [[0, 1]]]).astype(np.int32))
     features = [{"log_x": "ln(x)"}, {"ratio": "x / y"}, {"product": "x * y"}]
@@ -368,6 +369,7 @@ def test_files_from_other_writers_score_or_are_refused_for_a_true_reason(tmp_pat
     kept = rows[complete]
     varying = kept[:, np.ptp(kept, axis=0) > 0] if len(kept) else kept[:, :0]
     rank, site = 0, Site(tmp_path)
+    site.defaults = TEXTBOOK
     if varying.size:
         # Float32 twins of float64 columns differ by rounding, which is no direction of their own.
         left, spread, _ = np.linalg.svd(

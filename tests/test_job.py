@@ -57,7 +57,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (JOB + "outliers:\n  alpha: 5\n", "line 5: `outliers.alpha` is 5: expected less than 1"),
         (JOB + "outliers:\n  alpha: 0,01\n", "line 5: `outliers.alpha` is '0,01'"),
         (JOB + "outliers: {alpha: 0.1, top: 5}\n", "Keep one"),
-        (JOB + "model: {estimator: robust}\n", "expected 'sample', 'mcd'"),
+        (JOB + "model: {estimator: robust}\n", "expected 'auto', 'sample', 'mcd'"),
         (JOB + "engine: {memory: 500}\n", "such as 512MB"),
         (JOB + "schedule: {cron: '0 2 * * *'}\n", "must set `output.rescore`"),
         (JOB + "classify: {method: svm}\n", "`classify.label` is missing"),

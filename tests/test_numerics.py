@@ -13,17 +13,21 @@ import mahalpipe
 
 from support import B_SQUARED, ROOT, B, column, gaussian, oracle, reference, squared, table
 
-DIAMONDS = {"input": ROOT / "data/diamonds", "features": ["carat", "depth", "price"]}
+DIAMONDS = {
+    "outliers": {"p_values": "chi2"},
+    "input": ROOT / "data/diamonds",
+    "features": ["carat", "depth", "price"],
+}
 
 
-def test_diamonds_gives_the_known_figures(site):
+def test_diamonds_gives_the_known_figures(site, textbook):
     scores = site.result(**DIAMONDS)
     assert_allclose(squared(scores)[:3], [1.709860, 3.540097, 12.715021], atol=1e-6)
     assert site.summary["outliers"] == column(scores, "is_outlier").sum() == 2677
     assert column(scores, "is_outlier")[:500].sum() == 12
     assert column(scores, "id").tolist() == list(range(1, 53_941))
-    assert site.warned("empirical")
-    assert site.run(**DIAMONDS, outliers={"distance": 3.03485})["outliers"] == 3806
+    assert site.warned("`outliers.p_values: auto`")
+    assert site.run(**DIAMONDS | {"outliers": {"distance": 3.03485}})["outliers"] == 3806
 
 
 @pytest.mark.parametrize(("n_files", "row_group"), [(1, None), (7, 1000), (60, None)])
@@ -60,7 +64,7 @@ def test_units_far_apart_keep_the_rank(site):
 
 
 @pytest.mark.parametrize("group_by", [None, ["g"]])
-def test_a_large_offset_does_not_cancel(site, group_by):
+def test_a_large_offset_does_not_cancel(site, textbook, group_by):
     site.split(
         table(np.vstack([B, B]) + 1e9, g=list("aaaaabbbbb")).take([0, 5, 1, 6, 2, 7, 3, 8, 4, 9]), 2
     )
@@ -81,10 +85,12 @@ def test_empty_and_one_row_files_change_nothing(site):
 
 
 @pytest.mark.parametrize(("z", "named"), [(B.sum(axis=1), "`x`, `y`, `z`"), (np.zeros(5), "`z`")])
-def test_a_redundant_feature_lowers_the_rank_and_becomes_a_constraint(site, z, named):
+def test_a_redundant_feature_lowers_the_rank_and_becomes_a_constraint(site, textbook, z, named):
     train = np.column_stack([B, z])
-    scores = site.against(train, np.vstack([train, [0, 0, 5]]), output={"extra": ["reasons"]})
-    assert_allclose(squared(scores), [*B_SQUARED, np.inf], atol=1e-12)
+    keys = {"outliers": {"p_values": "exact"}, "output": {"extra": ["reasons"]}}
+    scores = site.against(train, np.vstack([train, [0, 0, 5]]), **keys)
+    assert_allclose(squared(scores)[:5], B_SQUARED, atol=1e-12)
+    assert np.isfinite(squared(scores)[5])
     last = scores.to_pylist()[-1]
     assert (last["p_value"], last["is_outlier"], last["score_note"]) == (
         0,
@@ -131,7 +137,7 @@ def test_exact_p_values_tell_fitted_rows_from_new_ones(site):
     assert_allclose(column(scores, "p_value"), [0.375] * 4 + [1, 0.0646], atol=1e-4)
 
 
-def test_a_row_with_a_null_is_kept_and_noted(site):
+def test_a_row_with_a_null_is_kept_and_noted(site, textbook):
     data = pa.table({"x": [*B[:, 0], 3, np.inf], "y": [*B[:, 1], None, 0]})
     scores = site.result(data)
     assert_allclose(squared(scores), [*B_SQUARED, np.nan, np.nan], atol=1e-12)
@@ -142,7 +148,7 @@ def test_a_row_with_a_null_is_kept_and_noted(site):
 
 
 @pytest.mark.parametrize("codes", [[-9999, 65535], {"x": [-9999], "y": 65535}])
-def test_declared_codes_are_missing_and_travel_with_the_model(site, codes):
+def test_declared_codes_are_missing_and_travel_with_the_model(site, textbook, codes):
     rows = np.vstack([B, [-9999, 0], [0, 65535]])
     scores = site.result(rows, input={"null_values": codes})
     assert_allclose(squared(scores), [*B_SQUARED, np.nan, np.nan], atol=1e-12)
@@ -150,17 +156,19 @@ def test_declared_codes_are_missing_and_travel_with_the_model(site, codes):
     assert site.model().score(table(rows))["score_note"].to_pylist()[5:] == ["missing"] * 2
 
 
-def test_no_complete_row_is_an_error_with_the_counts(site):
+def test_no_complete_row_is_an_error_with_the_counts(site, textbook):
     site.write(pa.table({"x": [1.0, None, 3], "y": [None, 2.0, None]}))
     site.refuses("`x`: 1, `y`: 2")
 
 
 @pytest.mark.parametrize(("n_wild", "group_by"), [(1, None), (7, None), (1, ["g"])])
-def test_wild_rows_that_collapse_the_rank_stop_the_fit(site, n_wild, group_by):
+def test_wild_rows_that_collapse_the_rank_stop_the_fit(site, textbook, n_wild, group_by):
     rows = np.vstack([gaussian(40_000), np.full((n_wild, 3), 1e12)])
     site.write(table(rows, g=np.arange(len(rows)) % 50))
-    site.refuses(r"1e\+12.*null_values.*" + ("where" if group_by else "mcd"), group_by=group_by)
-    assert column(site.result(model={"estimator": "mcd"}), "is_outlier")[-1]
+    site.refuses(r"1e\+12.*null_values.*auto", group_by=group_by)
+    for estimator in ("auto", "mcd"):
+        scores = site.result(model={"estimator": estimator}, group_by=group_by)
+        assert column(scores, "is_outlier")[-1] and site.summary["rank"] == 3
 
 
 def test_a_true_duplicate_is_not_taken_for_a_collapse(site):
@@ -169,7 +177,7 @@ def test_a_true_duplicate_is_not_taken_for_a_collapse(site):
     assert site.summary["rank"] == 2
 
 
-def test_a_value_whose_square_overflows_is_named(site):
+def test_a_value_whose_square_overflows_is_named(site, textbook):
     site.write(np.vstack([gaussian(50), [1.7e308, 0, 0]]))
     site.refuses("`x` reaches 1.*null_values")
 

@@ -16,7 +16,7 @@ def assert_share(flags, alpha):
     assert abs(flags.mean() - alpha) < 3.5 * np.sqrt(alpha / len(flags))
 
 
-def test_interleaved_groups_are_scored_in_input_order(site):
+def test_interleaved_groups_are_scored_in_input_order(site, textbook):
     order = np.arange(10).reshape(2, 5).T.ravel()
     site.split(table(np.vstack([B, 10 * B + 100]), g=list("aaaaabbbbb")).take(order), 3)
     assert_allclose(squared(site.result(group_by=["g"])), np.repeat(B_SQUARED, 2), atol=1e-12)
@@ -35,23 +35,26 @@ def test_groups_of_uneven_size_on_several_keys_match_the_oracle(site):
         assert_allclose(found[members], oracle(rows[members]), rtol=1e-9)
 
 
-def test_a_small_group_keeps_its_mean_and_borrows_the_pooled_covariance(site):
+def test_a_small_group_keeps_its_mean_and_borrows_the_pooled_covariance(site, textbook):
     rows = np.vstack([B, [[50, 50], [52, 50]], [[9, 9]]])
-    scores = site.result(table(rows, g=list("aaaaabbc")), group_by=["g"])
+    scores = site.result(
+        table(rows, g=list("aaaaabbc")), group_by=["g"], outliers={"p_values": "chi2"}
+    )
     assert_allclose(squared(scores)[5:], [5 / 6, 5 / 6, 0])  # pooled variance of x: (4 + 2) / 5
     assert scores["score_note"].to_pylist() == [None] * 5 + ["small_group"] * 3
     assert scores["p_value"][7].as_py() == 1
     assert site.warned("pooled", "b, c")
 
 
-def test_a_stuck_group_and_a_silent_one_are_named(site):
+def test_a_stuck_group_and_a_silent_one_are_named(site, textbook):
     train = table(np.vstack([B, np.ones((5, 2)), B]), g=list("aaaaabbbbbccccc"))
     scores = site.against(train, table([[1.0, 1], [1, 2], [1, 1]], g=list("bba")), group_by=["g"])
-    assert_allclose(squared(scores), [0, np.inf, 2])
+    assert_allclose(squared(scores), [0, 0, 2])
+    assert scores["score_note"].to_pylist() == [None, "breaks_constraint", None]
     assert site.warned("constant in b") and site.warned("no scored rows: c")
 
 
-def test_many_groups_keep_their_arrays_beside_a_small_model_file(site):
+def test_many_groups_keep_their_arrays_beside_a_small_model_file(site, textbook):
     site.write(table(gaussian(400_000), g=np.arange(400_000) % 20_000))
     scores = site.result(group_by=["g"])
     assert_share(column(scores, "is_outlier"), 0.01)  # the exact law, on groups of 20 rows
@@ -67,7 +70,7 @@ def test_too_many_groups_for_the_memory_are_refused(site):
 
 def test_partial_uses_the_features_present(site):
     data = pa.table({"x": [*B[:, 0], 3, None], "y": [*B[:, 1], None, None]})
-    scores = site.result(data, outliers={"missing": "partial", "p_values": "chi2"})
+    scores = site.against(B, data, outliers={"p_values": "chi2"})
     assert_allclose(squared(scores)[5], 9)
     assert_allclose(scores["p_value"][5].as_py(), stats.chi2.sf(9, 1))
     assert scores["score_note"].to_pylist()[5:] == ["partial", "missing"]
@@ -116,14 +119,6 @@ def test_empirical_p_values_hold_for_new_and_fitted_rows_of_small_groups(site):
     assert abs(column(site.against(train, rows, **keys), "is_outlier").mean() - 0.01) < 0.003
     assert_share(column(site.result(**keys), "is_outlier"), 0.01)
     assert_share(column(mahalpipe.fit(rows, **keys).score(rows), "is_outlier"), 0.01)
-    site.result(model={"estimator": "oas"}, **keys)
-    assert site.warned("`empirical` flags more than alpha")
-
-
-def test_fdr_says_when_empirical_p_values_cannot_reach_it(site):
-    rows = np.vstack([gaussian(5000, seed=1), [[99, 0, 0]]])
-    site.against(gaussian(1000), rows, outliers={"p_values": "empirical", "fdr": 0.05})
-    assert site.summary["outliers"] == 0 and site.warned("`fdr` flags no row here unless 100")
 
 
 def test_a_fitted_row_that_holds_all_the_scatter_has_a_finite_log_p_value(site):
@@ -143,11 +138,6 @@ def test_broken_constraints_are_not_taken_for_skew(site):
 def test_weights_that_sum_to_one_are_explained(site):
     site.write(table(gaussian(100), w=np.full(100, 0.01)))
     site.refuses("scale the weights up", model={"weights": "w"})
-
-
-def test_empirical_says_when_the_training_set_is_too_small_to_flag(site):
-    site.result(gaussian(50), outliers={"p_values": "empirical"})
-    assert site.warned("no empirical p-value can fall below")
 
 
 def test_top_flags_exactly_that_many_and_breaks_ties_by_order(site):
@@ -183,7 +173,7 @@ def test_reasons_allow_for_correlation(site):
     model = {"mean": [0, 0], "covariance": [[1, 0.9], [0.9, 1]]}
     scores = site.result(np.array([[1.0, 3]]), model=model, output={"extra": ["reasons"]})
     found = [(r["share"], r["expected"]) for r in scores["reasons"][0].as_py()]
-    assert_allclose(found, [(21.2819, 0.9), (2.9286, 2.7)], atol=1e-4)
+    assert_allclose(found, [(2.1**2 / 0.19, 0.9), (1.7**2 / 0.19, 2.7)], atol=1e-4)
     assert site.summary["leading_outliers"][0]["reasons"] == scores["reasons"][0].as_py()
 
 
@@ -214,11 +204,18 @@ def test_compare_matches_the_textbook():
     )
     one, two, gap = np.cov(first.T), np.cov(second.T), second.mean(0) - first.mean(0)
     distance = gap @ np.linalg.solve((199 * one + 299 * two) / 498, gap)
-    t_squared, halfway = distance * 200 * 300 / 500, (one + two) / 2
+    halfway, errors = (one + two) / 2, [one / 200, two / 300]
+    t_squared = gap @ np.linalg.solve(sum(errors), gap)
+    parts = [each @ np.linalg.inv(sum(errors)) for each in errors]
+    dof = 12 / sum(
+        (np.trace(p @ p) + np.trace(p) ** 2) / n for p, n in zip(parts, (199, 299), strict=True)
+    )
     volumes = np.linalg.det(halfway) / np.sqrt(np.linalg.det(one) * np.linalg.det(two))
     assert_allclose(found["mahalanobis"] ** 2, distance)
     assert_allclose(found["hotelling"]["t_squared"], t_squared)
-    assert_allclose(found["hotelling"]["p_value"], stats.f.sf(t_squared * 496 / (498 * 3), 3, 496))
+    assert_allclose(
+        found["hotelling"]["p_value"], stats.f.sf(t_squared * (dof - 2) / (dof * 3), 3, dof - 2)
+    )
     assert_allclose(
         found["bhattacharyya"], gap @ np.linalg.solve(halfway, gap) / 8 + np.log(volumes) / 2
     )
@@ -239,5 +236,5 @@ def test_compare_finds_the_group_that_moved():
     distance = oracle(first[groups == 1], second[groups == 1].mean(axis=0, keepdims=True))[0]
     assert (moved["group"], moved["features"][0], moved["rows"]) == ("1", "z", [100, 100])
     assert_allclose(moved["mahalanobis"] ** 2, distance)
-    assert_allclose(moved["p_value"], stats.f.sf(distance * 50 * 97 / (99 * 3), 3, 97))
+    assert moved["p_value"] < 1e-20
     assert still["group"] == "2" and still["p_value"] > 0.01

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import mahalpipe
 from mahalpipe.cli.check import check_job
-from mahalpipe.fitting import training
+from mahalpipe.fitting import rows as training
 from mahalpipe.pipeline import stages
 from mahalpipe.pipeline.stages import execute
 from mahalpipe.scoring import staging as scoring

@@ -83,7 +83,7 @@ def check_lines(found: Result) -> Iterator[str]:
             ("Features", f"{len(found['features']):,}: {listed(found['features'])}"),
             (
                 "Passes",
-                ", ".join(found["passes"]) + ", if nothing is up to date" * any(current.values()),
+                ", ".join(found["passes"]) + ", in a run from nothing" * any(current.values()),
             ),
             ("Memory", f"about {found['projected_memory_bytes'] / 1e6:,.0f} MB at the peak"),
             ("Model", "up to date" if current["model"] else "to be fitted"),

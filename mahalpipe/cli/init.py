@@ -70,7 +70,7 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
             if not (key := re.search(r"`(csv\.\w+|null_values)", str(error))):
                 raise
             raise DataError(f"{error} For `init`, that is --set input.{key[1]}=VALUE.") from None
-        left_out, n_complete = _survey(dataset)
+        left_out = _survey(dataset)
     features = [name for name, reason in left_out.items() if not reason]
     if not features:
         raise DataError(
@@ -101,8 +101,8 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
     )
 
 
-def _survey(dataset: Dataset[FileUnit]) -> tuple[dict[str, str], int]:
-    """Why each column is no feature ("" if it is one), and the complete rows among the first."""
+def _survey(dataset: Dataset[FileUnit]) -> dict[str, str]:
+    """Why each column is no feature ("" if it is one)."""
     catalog = dataset.catalog
     reasons = {}
     for name in catalog.names:
@@ -121,16 +121,13 @@ def _survey(dataset: Dataset[FileUnit]) -> tuple[dict[str, str], int]:
     names = tuple(name for name, reason in reasons.items() if not reason)
     batches = (batch for unit in dataset.units for batch in unit.read(ReadRequest(names, 4096)))
     first = list(islice(batches, 4)) if names else []
-    complete = np.ones(sum(map(len, first)), bool)
     for name in names if first else ():
         values = np.concatenate([numbers(batch.column(name)) for batch in first])
         if np.isfinite(values).mean() < 0.5:
             reasons[name] = "mostly missing"
         elif len(values) > 9 and (np.diff(values) == 1).all():
             reasons[name] = "looks like a row number"
-        else:
-            complete &= np.isfinite(values)
-    return reasons, int(complete.sum())
+    return reasons
 
 
 def _quoted(text: str) -> str:

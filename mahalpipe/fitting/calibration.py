@@ -36,6 +36,7 @@ class Measurer:
     sharpness: Sharpness | None  # None if the size of the fit tells nothing of its law
     trusted: bool  # Gaussian rows would follow the exact law, so it stands unless shown wrong
     own_scales: bool = True  # each stratum's covariance follows its own spread
+    robust: bool = False
 
     @property
     def law(self) -> GaussianLaw:
@@ -94,7 +95,7 @@ def calibrate(
     in_order = refit is not None and _follows_order(rows.training.sample, fit.gaussians)
     held_out = None
     if refit and (in_order or _flatters_itself(rows, fit, scores)):
-        held_out = _held_out(rows, refit, in_order)
+        held_out = _held_out(rows, fit, refit, in_order)
     elif refit and law.exact.any():
         fitted = np.ones(len(sample), bool)
         left_out = Reference.of(law, scores, fitted, sample.weights, 1 - 1e-6)
@@ -102,9 +103,8 @@ def calibrate(
     new = (held_out or own).unweighted()
 
     log_scale = None if fit.own_scales or len(law.count) == 1 else _log_scales(new, len(law.count))
-    rank = int(fit.gaussians.factor.rank.max())
-    own_pools = _Pools.of(own, law.count, log_scale, rank)
-    new_pools = _Pools.of(new, law.count, log_scale, rank) if new is not own else own_pools
+    own_pools = _Pools.of(own, fit, log_scale)
+    new_pools = _Pools.of(new, fit, log_scale) if new is not own else own_pools
     holds, reason = _verdict(fit, own_pools, new_pools, log_scale, in_order)
     few = min(map(len, own_pools.levels)) < _CONVINCING_ROWS
     apart = refit is not None and (new is not own or few)
@@ -167,7 +167,7 @@ def _flatters_itself(rows: Cleaned, fit: Measurer, scores: Scores) -> bool:
 
 
 def _held_out(
-    rows: Cleaned, refit: Callable[[Training], Measurer], in_order: bool
+    rows: Cleaned, whole: Measurer, refit: Callable[[Training], Measurer], in_order: bool
 ) -> Reference | None:
     """Each stratum's rows in contiguous blocks, each measured by a fit on the other blocks."""
     training = rows.training
@@ -200,8 +200,18 @@ def _held_out(
         except UserError:  # too few rows are left
             continue
         found = _of_new_rows(fit, sample.take(block == number))
-        parts.append(found._replace(codes=usable[found.codes]))
+        codes = usable[found.codes]
+        levels = found.levels
+        if fit.sharpness is None:  # more rows mean less shrinkage, and so longer distances
+            levels = levels + np.log(_stretch(whole, codes) / _stretch(fit, found.codes))
+        parts.append(found._replace(codes=codes, levels=levels))
     return Reference.joined(parts) if sum(len(part.levels) for part in parts) > 1 else None
+
+
+def _stretch(fit: Measurer, codes: Ints) -> Floats:
+    """The squared distance that white noise would have from each of these strata, on average."""
+    factor = fit.gaussians.factor
+    return ratio(1.0, factor.eigenvalues * factor.kept).sum(axis=1)[fit.gaussians.entries(codes)]
 
 
 def _log_scales(rows: Reference, n_strata: int) -> Floats:
@@ -227,11 +237,16 @@ class _Pools:
     p_values: list[Floats]
 
     @classmethod
-    def of(cls, rows: Reference, count: Floats, log_scale: Floats | None, rank: int) -> "_Pools":
+    def of(cls, rows: Reference, fit: Measurer, log_scale: Floats | None) -> "_Pools":
+        count = fit.gaussians.count
+        rank = int(fit.gaussians.factor.rank.max())
         pool = _pools(np.bincount(rows.codes, minlength=len(count)), count)
         levels = rows.levels if log_scale is None else rows.levels - log_scale[rows.codes]
         members = [pool[rows.codes] == each for each in range(pool.max() + 1)]
-        ordinary = [levels[each][~reference.standing_clear(levels[each], rank)] for each in members]
+        ordinary = [
+            levels[each][~reference.standing_clear(levels[each], rank, fit.robust)]
+            for each in members
+        ]
         return cls(pool, ordinary, [rows.p_values[each] for each in members])
 
     def curves(self, members: bool) -> Curves:

@@ -219,7 +219,9 @@ def _fence_on_axes(training: Training, fence: Fence | None) -> Fence | None:
         variances, vectors = np.linalg.eigh(inner_products(core, core) / core.shape[1])
         # With next to no spread, the core lies on a plane, and the other rows are merely off it.
         axes = vectors.T[(variances < 1 / wild.INFLATION) & (variances > 1e-7)] @ whitener
-        ends = wild.bounds(axes @ values, np.ones(len(axes)), allowance).T if len(axes) else []
+        if not len(axes):
+            continue
+        ends = wild.bounds(axes @ values, np.ones(len(axes)), allowance).T
         found += [
             (code, axis, end) for axis, end in zip(axes, ends, strict=True) if np.isfinite(end[0])
         ]

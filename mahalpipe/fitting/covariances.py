@@ -122,7 +122,9 @@ def measurer(
         # A covariance needs both of its features in a row.
         sharpness = Sharpness(
             *np.broadcast_arrays(
-                dof * training.share_present**2, dof, np.ones(len(gaussians.count))
+                dof * training.share_present**2, dof, *np.ones((2, len(gaussians.count)))
             )
         )
-    return Measurer(gaussians, sharpness, trusted, own and estimator.follows_spread), small
+    return Measurer(
+        gaussians, sharpness, trusted, own and estimator.follows_spread, estimator.robust
+    ), small

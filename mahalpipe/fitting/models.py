@@ -134,8 +134,8 @@ def _warnings(
     strata = training.strata
     if small is not None and small.any():
         yield (
-            f"These {strata.kind} have too few rows for a covariance of their own, and lean on the "
-            f"pooled one: {strata.listed(small)}."
+            f"These {strata.kind} are too small or singular for a covariance of their own, and "
+            f"lean on the pooled one: {strata.listed(small)}."
         )
     if training.unseen_features.any():
         yield (

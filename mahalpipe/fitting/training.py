@@ -142,7 +142,15 @@ class Training:
         if not sample.is_whole and not _gaps_look_random(complete, rows):
             sampled = np.bincount(rows.codes, weights, len(self.strata))
             weights = weights * ratio(self.survey.n_gapped, sampled)[rows.codes]
-        moments, filled = gaps.completed(complete, rows.values, rows.codes, weights)
+        given = rows.values
+        if (unseen := self.unseen_features).any():  # as constants, so that rows can be complete
+            given = np.where(unseen[:, None], 0.0, given)
+            whole = complete_rows(given)
+            complete = Moments.of(
+                given[:, whole], rows.codes[whole], len(self.strata), weights[whole]
+            )
+            weights = np.where(whole, 1e-300, weights)
+        moments, filled = gaps.completed(complete, given, rows.codes, weights)
         values = sample.values.copy()
         values[:, gapped] = filled
         return moments, replace(sample, values=values)

@@ -31,12 +31,6 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
         "Run one job per group with `input.where`.",
     ),
     (
-        "model.estimator",
-        lambda job: job.model.estimator == "mcd" and (job.classify or job.group_by),
-        "`mcd` cannot be combined with `classify` or `group_by`: it searches one sample for one "
-        "clean core. Choose another estimator.",
-    ),
-    (
         "outliers.missing",
         lambda job: job.missing == "partial" and job.needs_every_feature,
         "`partial` cannot be combined with `pca` or `svm`, which need every feature. Use `skip`.",

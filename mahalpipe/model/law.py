@@ -37,9 +37,13 @@ class GaussianLaw:
         """Exact where that is asked for and there are rows enough."""
         shape = gaussians.count.shape
         dof = np.broadcast_to(gaussians.dof, shape)
-        sharpness = sharpness or Sharpness(dof, dof, np.ones(shape))
+        sharpness = sharpness or Sharpness(dof, dof, np.ones(shape), np.ones(shape))
         possible = np.isfinite(sharpness.dof) & (sharpness.dof > gaussians.factor.rank)
         return cls(possible & exact, gaussians.count, sharpness)
+
+    @cached_property
+    def _has_gains(self) -> bool:
+        return bool((self.sharpness.fitted_gain != 1).any())
 
     def tail(self, scores: Scores, fitted: Mask, log: bool) -> Floats:
         if not self.exact.any():
@@ -56,7 +60,9 @@ class GaussianLaw:
 
     def _studentised(self, scores: Scores, fitted: Mask, *most: float) -> tuple[Floats, Floats]:
         codes = scores.codes if len(self.count) > 1 else np.zeros(1, int)
-        dof, divisor, gain = (each[codes] for each in self.sharpness)
+        dof, divisor, gain, fitted_gain = (each[codes] for each in self.sharpness)
+        if self._has_gains:
+            gain = np.where(fitted, fitted_gain, gain)
         return studentised(
             scores.squared, self.count[codes], divisor, fitted, *most
         ) * gain, dof - fitted

@@ -19,7 +19,7 @@ _TAIL_ROWS = 100
 _FAR_STEPS = 1.35 ** np.arange(-6, 22)  # in mean excesses
 # The tail's hazard is exp(shape x excess). Zero is a power law, and a Gaussian's is about 0.35 from
 # the median and less from further out.
-_SHAPES = np.append(1e-9, np.linspace(0.15, 0.8, 11))[:, None]
+_SHAPES = np.linspace(1e-9, 0.9, 13)[:, None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,11 @@ def completed(
     inverse_unit = ratio(1.0, unit)
     covariance: Floats = outer(np.sqrt(variance)) * np.eye(n_features)
     start = covariance
+    # Complete rows, where there are enough, show an exact relation that the steps only creep to.
+    enough = (complete.count > 3 * n_features)[:, None, None]
+    known = (diagonals(complete.scatter) > 0) == (variance > 0)
+    covariance = np.where(enough & known.all(axis=1)[:, None, None], complete.covariance(), start)
+    mean = np.where(enough[:, 0], complete.mean, mean)
     moments = complete
     for _ in range(_MAX_STEPS):
         standard = covariance * outer(inverse_unit)

@@ -52,7 +52,14 @@ def robust_scores(values: Floats) -> tuple[Floats, Floats]:
     return np.clip(deviation * ratio(1.0, spread)[..., None], -1e100, 1e100), spread
 
 
-def best_subset(scores: Floats, seed: int, ridge: float = RIDGE) -> Ints:
+def ridges(scores: Floats) -> Floats:
+    """(n_tables, n_features): what to add to each variance. A half could consist of one value
+    alone where that is common, so such a feature keeps a spread of its own."""
+    at_median = (scores == 0).mean(axis=2)
+    return RIDGE + np.where(at_median < 1, np.clip(4 * at_median - 1, 0, 1), 0.0) / 2
+
+
+def best_subset(scores: Floats, seed: int, ridge: Floats) -> Ints:
     """(n_tables, size): the best half of each table of robust scores (n_tables, n_features,
     n_rows).
 
@@ -79,32 +86,32 @@ def best_subset(scores: Floats, seed: int, ridge: float = RIDGE) -> Ints:
     return np.sort(subsets[np.arange(n_tables), best])
 
 
-def reweighted(scores: Floats, subset: Ints) -> Core:
+def reweighted(scores: Floats, subset: Ints, ridge: Floats, rank: int) -> Core:
     """The subset, grown by every row that it does not show to be an outlier.
 
     A small subset fits itself too well, so there the cutoff is wider and the growing is repeated.
     """
-    _, n_features, n_rows = scores.shape
-    rows_per_feature = n_rows / n_features
+    n_rows = scores.shape[2]
+    rows_per_feature = n_rows / rank
     tail = _REWEIGHTED_TAIL * min(rows_per_feature / 100, 1.0) ** 2
     members = np.zeros((len(scores), n_rows), bool)
     np.put_along_axis(members, subset, True, axis=1)
-    factor = consistency_factor(subset.shape[1] / n_rows, n_features)
+    factor = consistency_factor(subset.shape[1] / n_rows, rank)
     for _ in range(int(np.clip(1000 / rows_per_feature, 1, 12))):
         count = members.sum(axis=1)
         mean = scores @ (members / count[:, None])[:, :, None]
         deviations = scores - mean
         scatter = (deviations * members[:, None]) @ deviations.transpose(0, 2, 1)
         squared = _squared_distances(
-            scatter * (factor / (count - 1))[:, None, None], deviations, RIDGE
+            scatter * (factor / (count - 1))[:, None, None], deviations, ridge
         )[0]
-        cutoff = squared_at(normal_quantile(1 - tail), np.array([n_features]), count - 1.0)
+        cutoff = squared_at(normal_quantile(1 - tail), np.array([rank]), count - 1.0)
         grown = squared <= (cutoff * (count + 1) / count)[:, None]
         np.put_along_axis(grown, _nearest(squared, subset.shape[1]), True, axis=1)
         if (grown == members).all():
             break
         members = grown
-        factor = consistency_factor(1 - tail, n_features)
+        factor = consistency_factor(1 - tail, rank)
     return Core(members, tail)
 
 
@@ -118,7 +125,7 @@ def _robust_starts(scores: Floats) -> Floats:
     return np.stack([radius, squared_lengths(rotated)], axis=1)
 
 
-def _random_starts(scores: Floats, seed: int, ridge: float) -> Floats:
+def _random_starts(scores: Floats, seed: int, ridge: Floats) -> Floats:
     """The distances of every row under the best of many small random subsets. The number tried
     shrinks with the work that each takes, down to none."""
     n_tables, n_features, n_rows = scores.shape
@@ -138,7 +145,7 @@ def _random_starts(scores: Floats, seed: int, ridge: float) -> Floats:
     )[0]
 
 
-def _measure(scores: Floats, subsets: Ints, ridge: float) -> tuple[Floats, Floats, Floats]:
+def _measure(scores: Floats, subsets: Ints, ridge: Floats) -> tuple[Floats, Floats, Floats]:
     """For subsets (n_tables, n_subsets, size): every row's squared distance from each, its log
     determinant, and its centre."""
     n_tables, n_subsets, size = subsets.shape
@@ -152,13 +159,13 @@ def _measure(scores: Floats, subsets: Ints, ridge: float) -> tuple[Floats, Float
         covariance = members.transpose(0, 1, 3, 2) @ members / size
         deviations = scores[:, None] - centre[:, run, :, None]
         distances[:, run], log_determinant[:, run] = _squared_distances(
-            covariance, deviations, ridge
+            covariance, deviations, ridge[:, None]
         )
     return distances, log_determinant, centre
 
 
 def _squared_distances(
-    covariance: Floats, deviations: Floats, ridge: float
+    covariance: Floats, deviations: Floats, ridge: Floats
 ) -> tuple[Floats, Floats]:
     """Also the log determinants. `covariance` is overwritten."""
     variances = diagonals(covariance)

@@ -17,11 +17,12 @@ _SHAPE_ROUNDS = 6
 
 class Sharpness(NamedTuple):
     """How well each covariance is known. For a sample covariance, these are its degrees of freedom,
-    the same again, and one."""
+    the same again, and ones."""
 
     dof: Floats
     divisor: Floats  # a fitted row is one part in this many of it
     gain: Floats  # multiplies a squared distance before the F law with `dof` applies
+    fitted_gain: Floats  # likewise, for a fitted row
 
 
 class Shrunk(NamedTuple):
@@ -100,8 +101,11 @@ def toward_pooled(covariance: Floats, dof: Floats, pooled: Floats, whitener: Flo
     effective = np.where(borrowed > 0, tail_dof + rank - 1, dof)
     gain = (shape_dof - rank + 1) / shape_dof * (tail_dof + rank - 1) / tail_dof
     influence = 1 / total + share * (ratio(own, np.nan_to_num(values)) + 1 / dof.sum())
+    # Leaving a row out takes one of the scale's values with each of its features.
+    usual_influence = influence + share * (rank - 1) * ratio(own, np.nan_to_num(values))
+    fitted_gain = gain * np.maximum(1 - usual_influence, 0.1) / (1 - influence)
     typical = np.exp(np.average(log_scales, weights=dof)) * pooled
-    return Shrunk(result, typical, Sharpness(effective, 1 / influence, gain), borrowed)
+    return Shrunk(result, typical, Sharpness(effective, 1 / influence, gain, fitted_gain), borrowed)
 
 
 def _rows_worth(concentration: Floats, dof: Floats, rank: int) -> float:

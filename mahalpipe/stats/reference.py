@@ -8,8 +8,12 @@ from mahalpipe.stats.tails import chi2_tail, squared_at
 CLEAR_RATE = 0.01  # the false discovery rate at which rows stand clear of the tail
 TESTABLE_ROWS = 20
 
-_CHECKED_SHARES = np.array([0.5, 0.2, 0.05, 0.01, 0.002, 0.0005])
-_TOLERANCE = np.array([0.04, 0.06, 0.1, 0.15, 0.3, 0.5])  # a relative error that does no harm
+_INNER_SHARES = np.array([0.05, 0.2])  # of the rows nearest to the mean
+_OUTER_SHARES = np.array([0.5, 0.2, 0.05, 0.01, 0.002, 0.0005])
+_TOLERANCE = np.array([0.25, 0.12, 0.05, 0.07, 0.1, 0.15, 0.3, 0.5])  # errors that do no harm
+_FEW_ROWS = 500
+_CAUTION = 3  # a tail can thicken beyond the part that the power law was fitted to
+_GULF = 3.0  # in log squared distance
 _MOST_CONTAMINATION = 0.1
 
 
@@ -32,21 +36,30 @@ def is_uniform(p_values: Floats, n_tests: int = 1) -> bool:
         return True
     deviations = np.sqrt(2 * np.log(n_tests) + 9)
     floor = p_values[clear].max(initial=0.0)  # ordinary rows below it went with them
-    expected = len(rest) * np.maximum(_CHECKED_SHARES - floor, 0.0) / (1 - floor)
-    found = np.array([np.count_nonzero(rest < share) for share in _CHECKED_SHARES])
+    shares = np.append(_INNER_SHARES, np.maximum(_OUTER_SHARES - floor, 0.0)) / (1 - floor)
+    expected = len(rest) * shares
+    inner = [np.count_nonzero(rest > 1 - share) for share in _INNER_SHARES]
+    found = np.array([*inner, *(np.count_nonzero(rest < share) for share in _OUTER_SHARES)])
+    # Beside outliers that stand clear lie others that do not quite.
+    unclear = min(clear.sum(), CLEAR_RATE * len(rest))
+    found = found - np.clip(found - expected, 0, unclear) * (np.arange(len(found)) >= len(inner))
     # The root of a count has a deviation of a half, however small the count.
-    unlikely = 2 * np.abs(np.sqrt(found + 0.375) - np.sqrt(expected + 0.375)) > deviations
+    unlikely = 2 * (np.sqrt(found + 0.375) - np.sqrt(expected + 0.375)) / deviations
     harmful = np.abs(found - expected) > _TOLERANCE * expected
-    spread = abs(np.abs(rest - 0.5).mean() - 0.25)  # heavy tails crowd both ends
-    spread_differs = spread > max((deviations - 0.3) / np.sqrt(48 * len(rest)), 0.015)
-    return not (spread_differs or (unlikely & harmful).any() or clear.mean() > 0.5)
+    spread = np.abs(rest - 0.5).mean() - 0.25  # heavy tails crowd both ends
+    spread /= max((deviations - 0.3) / np.sqrt(48 * len(rest)), 0.015)
+    errors = np.append(unlikely[harmful], spread)
+    if clear.any() and len(rest) < _FEW_ROWS:  # a law that flags too few has found these at least
+        return bool(errors.max() <= 1 and clear.mean() <= 0.5)
+    return bool(np.abs(errors).max() <= 1 and clear.mean() <= 0.5)
 
 
-def standing_clear(levels: Floats, rank: int) -> Mask:
+def standing_clear(levels: Floats, rank: int, robust: bool) -> Mask:
     """Which of the log squared distances lie too far beyond the rest to be their tail.
 
     Where the rest follow a scaled chi-square, that law is the judge. Otherwise it is a power law
-    through the upper part of the bulk, which is heavier than most real tails.
+    through the upper part of the bulk, which is heavier than most real tails. Rows beyond a gulf
+    are clear too: a tenth of all at most, or half under a `robust` fit.
     """
     squared = np.exp(levels - np.median(levels))
     middle = squared_at(0.0, np.array([rank]), np.array([np.inf]))
@@ -54,9 +67,28 @@ def standing_clear(levels: Floats, rank: int) -> Mask:
     for _ in range(3):
         p_values = chi2_tail(squared * (middle / np.median(squared[~clear])), rank)
         clear = discoveries(p_values)
-    if len(levels) >= 500 and is_uniform(p_values):
-        return clear
-    return _beyond_power_law(levels)
+    if len(levels) >= _FEW_ROWS and is_uniform(p_values):
+        return clear | _surplus(p_values, clear)
+    clear = _beyond_power_law(levels)
+    upper = np.sort(levels)[int(len(levels) * (0.5 if robust else 1 - _MOST_CONTAMINATION)) - 1 :]
+    if len(gulfs := np.flatnonzero(np.diff(upper) > _GULF)) and len(levels) >= TESTABLE_ROWS:
+        clear |= levels > upper[gulfs[0]]
+    return clear
+
+
+def _surplus(p_values: Floats, clear: Mask) -> Mask:
+    """Rows of the tail to drop so that it holds no more than the law allows: at most as many
+    again as stand clear."""
+    tail = np.flatnonzero(~clear & (p_values < 5 * CLEAR_RATE))
+    tail = tail[np.argsort(p_values[tail], kind="stable")]
+    allowed = np.count_nonzero(~clear) * p_values[tail]
+    over = np.floor(np.arange(1, len(tail) + 1) - allowed - np.sqrt(allowed))
+    dropped = np.maximum.accumulate(
+        np.clip(over, 0, min(clear.sum(), int(CLEAR_RATE * len(clear))))
+    )
+    surplus = np.zeros(len(p_values), bool)
+    surplus[tail[np.diff(dropped, prepend=0) > 0]] = True
+    return surplus
 
 
 def _beyond_power_law(levels: Floats) -> Mask:
@@ -73,7 +105,7 @@ def _beyond_power_law(levels: Floats) -> Mask:
     p_values = (
         (n_suspects + 1) / (n_rows + 1) * np.exp(-(end - start) * np.log1p(excess / exposure))
     )
-    return discoveries(p_values)
+    return discoveries(_CAUTION * p_values)
 
 
 def follows_order(standard: Floats, same_series: Mask) -> bool:

@@ -9,10 +9,8 @@ from mahalpipe.stats.arrays import Floats, Mask, ratio
 INFLATION = 10  # wild values are left out only if they raise a variance this many times
 MOST_WILD = 0.01  # as a share of the rows
 
-_GROSS = 3  # this many times as far out again, they may be ...
-_MOST_GROSS = 0.05  # ... this share
+_MOST_GROSS = 0.05  # the share, if they are several times as far out again
 _GAUSSIAN_HEAVINESS = 2.9  # the 95th percentile of the deviations, over their median
-_PLAIN_HEAVINESS = 5
 _FEWEST_VALUES = 4
 _TYPE_LIMITS = {2**bits + step for bits in (7, 8, 12, 15, 16, 24, 31, 32) for step in (-1, 0)}
 _CONTINUOUS_VALUES = 10
@@ -31,10 +29,12 @@ def bounds(values: Floats, variances: Floats, most: float | None = None) -> Floa
     if not wild.any():
         return ends
     excess = np.sort((distances[wild] / reach[wild, None]).max(axis=0))
-    # More than a few rows out there belong to the data, unless it is plain and they are gross.
+    # More than a few rows out there belong to the data, unless they are much further still.
     ordinary = excess[-1 - max(int((most or MOST_WILD) * len(excess)), 1)]
-    plain = most is None and heaviness[wild].max() < _PLAIN_HEAVINESS
-    if ordinary > 1 and not (plain and ordinary >= _GROSS and np.mean(excess > 1) <= _MOST_GROSS):
+    gross = (
+        most is None and ordinary >= heaviness[wild].max() and np.mean(excess > 1) <= _MOST_GROSS
+    )
+    if ordinary > 1 and not gross:
         reach *= ordinary
         wild &= _inflated(distances, reach, variances)
     # On a coarse grid, so that a few new rows seldom move them and cached work stays of use.

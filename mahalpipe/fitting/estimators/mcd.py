@@ -11,7 +11,8 @@ from mahalpipe.fitting.estimators.auto import supported
 from mahalpipe.fitting.training import Draw, Training
 from mahalpipe.sources.selection import Selection
 from mahalpipe.stats import mcd
-from mahalpipe.stats.arrays import Floats, Ints, diagonals, outer, select, spans
+from mahalpipe.stats.arrays import Floats, Ints, diagonals, select, spans
+from mahalpipe.stats.factor import Factor
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.moments import Moments
 from mahalpipe.stats.sampling import repeated
@@ -30,16 +31,17 @@ def _estimate(training: Training) -> Estimate:
     budget_rows = min(_SEARCHED_ROWS, _SEARCHED_VALUES // n_features)
     size = max(_FEWEST_ROWS_PER_FEATURE * n_features, budget_rows // n_strata)
     drawn = training.draw(np.full(n_strata, float(size)))
-    rows, spread, tail = _cores(drawn, n_strata, size, training.seed)
+    rank = _rank(drawn, training.resolution)
+    rows, spread, ridge, tail = _cores(drawn, n_strata, size, rank, training.seed)
     moments = Moments.of(drawn.values.take(rows, axis=1), drawn.codes[rows], n_strata)
-    gain = np.array([mcd.consistency_factor(1 - each, n_features) for each in tail.tolist()])
-    ridge = mcd.RIDGE * outer(spread) * np.eye(n_features)
+    gain = np.array([mcd.consistency_factor(1 - each, rank) for each in tail.tolist()])
     if (drawn.chances < 1).any() or len(rows) > len(drawn.codes):
-        covariance = moments.covariance() * gain[:, None, None] + ridge
+        covariance = moments.covariance() * gain[:, None, None]
+        diagonals(covariance)[...] += ridge * spread**2
         exact = np.zeros(n_features)
         core = Gaussians(moments.mean, covariance, count, moments.count - 1, exact, exact)
         deviations = np.array([normal_quantile(1 - max(each, 1e-12)) for each in tail.tolist()])
-        cutoff = squared_at(deviations, np.array([n_features]), moments.count - 1)
+        cutoff = squared_at(deviations, np.array([rank]), moments.count - 1)
         moments = training.sweep(
             "Reweighting", partial(_moments_within, core, np.where(tail > 0, cutoff, np.inf))
         )
@@ -47,9 +49,23 @@ def _estimate(training: Training) -> Estimate:
     return _without_ties(training, supported(training, moments), spread)
 
 
-def _cores(drawn: Draw, n_strata: int, size: int, seed: int) -> tuple[Ints, Floats, Floats]:
-    """The rows of every stratum's core, each stratum's robust deviations, and the share of clean
-    rows that its cutoff leaves out. Strata of about one size are searched together."""
+def _rank(drawn: Draw, resolution: Floats) -> int:
+    """Less any relations that hold in all ordinary rows. Wild rows would only fake some."""
+    values = drawn.values[
+        :, :: -(-len(drawn.codes) // (_FEWEST_ROWS_PER_FEATURE * len(resolution) + 1000))
+    ]
+    reach = np.abs(mcd.robust_scores(values)[0]).max(axis=0)
+    ordinary = Moments.from_columns(values[:, reach <= max(1e3, np.median(reach))])
+    return max(
+        int(Factor.from_covariance(ordinary.covariance(), ordinary.mean, resolution).rank[0]), 1
+    )
+
+
+def _cores(
+    drawn: Draw, n_strata: int, size: int, rank: int, seed: int
+) -> tuple[Ints, Floats, Floats, Floats]:
+    """The rows of every stratum's core, each stratum's robust deviations and ridges, and the share
+    of clean rows that its cutoff leaves out. Strata of about one size are searched together."""
     n_features = len(drawn.values)
     order = np.argsort(drawn.codes, kind="stable")
     members = np.split(order, np.cumsum(np.bincount(drawn.codes, minlength=n_strata))[:-1])
@@ -63,6 +79,7 @@ def _cores(drawn: Draw, n_strata: int, size: int, seed: int) -> tuple[Ints, Floa
         by_size.setdefault(len(rows) if whole else _round_down(len(rows)), []).append(code)
     cores = []
     spread = np.zeros((n_strata, n_features))
+    ridge = np.zeros((n_strata, n_features))
     tail = np.zeros(n_strata)
     for n_rows, codes in by_size.items():
         for run in spans(len(codes) * bool(n_rows), _STACK_VALUES // max(n_rows * n_features, 1)):
@@ -75,11 +92,12 @@ def _cores(drawn: Draw, n_strata: int, size: int, seed: int) -> tuple[Ints, Floa
             scores, spread[codes[run]] = mcd.robust_scores(drawn.values[:, rows].transpose(1, 0, 2))
             if n_rows > n_features + 2:
                 scores = np.ascontiguousarray(scores)
-                core = mcd.reweighted(scores, mcd.best_subset(scores, seed))
+                ridge[codes[run]] = own = mcd.ridges(scores)
+                core = mcd.reweighted(scores, mcd.best_subset(scores, seed, own), own, rank)
                 tail[codes[run]] = core.tail
                 rows = rows[core.members]
             cores.append(rows.ravel())
-    return np.sort(np.concatenate(cores)), spread, tail
+    return np.sort(np.concatenate(cores)), spread, ridge, tail
 
 
 def _round_down(n_rows: int) -> int:
@@ -123,6 +141,7 @@ MCD = Estimator(
     _estimate,
     passes=("reweight",),
     seeded=True,
+    exact_law=True,
     needs_rows=True,
     robust=True,
     driver_bytes=budget.search_bytes,

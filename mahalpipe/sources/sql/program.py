@@ -383,11 +383,12 @@ class Program:
         operands = [
             each
             for each in node.iter_expressions()
-            if name in _OF_LIKE_VALUES or each.find(exp.Column)
+            if (name in _OF_LIKE_VALUES and not each.is_number) or each.find(exp.Column)
         ]
         terms = list(map(self.term, operands))
         if name in _OF_LIKE_VALUES:
-            terms = self._alike(terms)
+            numbers = [self.term(each) for each in node.iter_expressions() if each.is_number]
+            terms = self._alike([*terms, *numbers])[: len(terms)]
         elif name in _OF_TIMES:
             terms = [self.read_as(TIME, term) if term.kind == TEXT else term for term in terms]
             terms = [
@@ -417,7 +418,12 @@ class Program:
             if first.dtype.is_integer() and digits >= 0:
                 return first
             rounded = (first.value.cast(pl.Float64) * 10.0**digits).round(0, "half_away_from_zero")
-            return Term(rounded / 10.0**digits, pl.Float64(), decimals=max(digits, 0))
+            # Polars divides by multiplying, which can miss the nearest float.
+            return Term(
+                (rounded / 10.0**digits).round(max(digits, 0)),
+                pl.Float64(),
+                decimals=max(digits, 0),
+            )
         terms = [first] if name == "trunc" else [first, *others]  # its digits must stay a literal
         floats = [Term(term.value.cast(pl.Float64), pl.Float64()) for term in terms]
         return self._delegated(node, dict(zip(map(id, node.expressions), floats, strict=False)))

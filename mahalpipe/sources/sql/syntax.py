@@ -23,7 +23,9 @@ _CLOCKS = (
 )
 _UNSTEADY = {"now", "today", "random", "rand", "uuid"}
 _OWN_SYNTAX = ("CAST", "TRY_CAST", "EXTRACT", "POSITION", "SUBSTRING", "TRIM", "NORMALIZE")
-_STATEMENTS = {*Postgres.Tokenizer.COMMANDS, *PostgresParser.STATEMENT_PARSERS, TokenType.LOCK}
+_STATEMENTS = {*Postgres.Tokenizer.COMMANDS, *PostgresParser.STATEMENT_PARSERS, TokenType.LOCK} - {
+    TokenType.END
+}
 
 NOT_ROW_WISE = (
     "must depend on its own row alone. Aggregates, windows, subqueries, clocks and random numbers "
