@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mahalpipe.errors import DataError, JobError, MahalpipeError, RunError, UserError
+from mahalpipe.errors import DataError, DataWarning, JobError, MahalpipeError, RunError, UserError
 from mahalpipe.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DataError",
+    "DataWarning",
     "Job",
     "JobError",
     "MahalpipeError",

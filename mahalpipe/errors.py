@@ -1,7 +1,11 @@
 """The errors that users see. Each says where, what was found and what to change."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import takewhile
 
 
 class MahalpipeError(Exception):
@@ -46,3 +50,18 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     if close:
         return f"Did you mean `{by_folded[close[0]]}`?"
     return f"Choose from: {listed(by_folded.values(), 12)}."
+
+
+class DataWarning(UserWarning):
+    """The result stands, but something about the data deserves a look."""
+
+
+def warn_of(messages: Iterable[str]) -> None:
+    """For a function of the Python API, whose caller gets the blame."""
+    modules = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    depth = 1 + len(list(takewhile(lambda name: name.startswith("mahalpipe."), modules)))
+    for message in messages:
+        warnings.warn(message, DataWarning, stacklevel=depth)

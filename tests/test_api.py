@@ -251,3 +251,17 @@ def test_a_long_csv_cell_leaves_the_csv_module_as_it_was(site):
     site.write("x,y\n1,2\n3,4\n5,six\n7,8\n", "a.csv")
     site.refuses("line 4")
     assert csv.field_size_limit() == before
+
+
+def test_warnings_are_raised_at_the_callers_line(site):
+    rows = gaussian(500)
+    rows[:, 2] = 1
+    rows[3, 0] = 1e6
+    with pytest.warns(mahalpipe.DataWarning) as raised:
+        model = mahalpipe.fit(rows)
+    assert [str(each.message) for each in raised[:-1]] == model.warnings
+    assert "1 wild row in x0" in str(raised[-1].message)
+    assert {each.filename for each in raised} == {__file__}
+    site.write(rows)
+    with pytest.warns(mahalpipe.DataWarning, match="constant"):
+        site.run()

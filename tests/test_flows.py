@@ -98,7 +98,7 @@ def test_a_transient_failure_is_retried_and_a_changed_file_replans(server, site,
 
 
 def test_a_wrong_job_is_not_retried_and_prints_one_message(server, site):
-    site.write(B[:2])
+    site.write(B[:1])
     result = cli("run", site.job_file(), "--prefect", "--quiet", env=server.environment)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert tasks_of_last_run(server, 2)["fit"] == 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mahalpipe.api.distances import distance
 from mahalpipe.api.models import Model, compare, fit, load
+from mahalpipe.errors import warn_of
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.loading import JobLike
 from mahalpipe.report.summary import RunSummary
@@ -18,4 +19,6 @@ def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> 
     """
     from mahalpipe.pipeline.stages import execute
 
-    return execute(load_job(job, overrides), "run", force)
+    summary = execute(load_job(job, overrides), "run", force)
+    warn_of(summary["warnings"])
+    return summary

@@ -13,7 +13,7 @@ from mahalpipe.api.in_memory import score_table
 from mahalpipe.api.inputs import Section, explaining_keywords, opened, settings_for
 from mahalpipe.api.order import require_one_order
 from mahalpipe.encoding import plain
-from mahalpipe.errors import JobError
+from mahalpipe.errors import JobError, warn_of
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.models import fit_model
 from mahalpipe.fitting.plan import FitPlan
@@ -24,6 +24,7 @@ from mahalpipe.model.compare import compare_models
 from mahalpipe.model.document import load_model, save_model
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report.summary import describe_model
+from mahalpipe.report.text import left_out_text
 from mahalpipe.scoring import columns as output_columns
 from mahalpipe.sources.memory import kind_of
 from mahalpipe.sources.open import is_path
@@ -229,6 +230,9 @@ def fit(
         fitted = replace(fitted, provenance=replace(fitted.provenance, array_columns=names))
     if model and job.model.mean is not None:
         require_one_order({f"model.{each}": model[each] for each in model}, fitted.feature_names)
+    warn_of(fitted.provenance.warnings)
+    if left_out := fitted.provenance.left_out:
+        warn_of([f"Left out of the fit, and still scored: {left_out_text(plain(left_out))}."])
     return Model(
         fitted, {each: given for each, given in (("output", output), ("engine", engine)) if given}
     )

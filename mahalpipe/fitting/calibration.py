@@ -286,8 +286,8 @@ def _verdict(
         return False, "this fit has no exact law, and too few rows to show that one holds"
     if not own.follow_the_law():
         return False, (
-            "the training distances are not those of Gaussian rows: that law would flag "
-            f"{np.mean(p_values < 0.01):.1%} of them at alpha 0.01"
+            "the Gaussian law would flag "
+            f"{np.mean(p_values < 0.01):.1%} of the training rows at alpha 0.01"
         )
     if new is not own and not new.follow_the_law():
         cause = "neighbouring training rows are alike, and " * in_order

@@ -96,5 +96,7 @@ class Sample:
 
     def by_stratum(self, n_strata: int) -> list[Ints]:
         """The rows of each, in order."""
-        order = np.argsort(self.codes, kind="stable")
+        order = np.argsort(
+            self.codes.astype(np.min_scalar_type(n_strata)), kind="stable"
+        )  # by radix
         return np.split(order, np.cumsum(np.bincount(self.codes, minlength=n_strata))[:-1])

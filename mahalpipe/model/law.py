@@ -11,7 +11,7 @@ from mahalpipe.stats.arrays import Floats, Ints, Mask
 from mahalpipe.stats.curves import Curves
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.pooling import Sharpness
-from mahalpipe.stats.tails import chi2_tail, hotelling_tail, squared_at, studentised
+from mahalpipe.stats.tails import Studentiser, chi2_tail, hotelling_tail, squared_at
 
 EXACT_BELOW_ROWS_PER_FEATURE = 1_000
 
@@ -42,40 +42,35 @@ class GaussianLaw:
         return cls(possible & exact, gaussians.count, sharpness)
 
     @cached_property
-    def _has_gains(self) -> bool:
-        return bool((self.sharpness.fitted_gain != 1).any())
+    def _studentiser(self) -> Studentiser:
+        return Studentiser.of(self.count, *self.sharpness[1:])
 
     def tail(self, scores: Scores, fitted: Mask, log: bool) -> Floats:
         if not self.exact.any():
             return chi2_tail(scores.squared, scores.rank, log)
         if self.exact.all():
-            squared, dof = self._studentised(scores, fitted)
-            return hotelling_tail(squared, scores.rank, dof, log)
+            return self._exact_tail(scores, fitted, log)
         tail = chi2_tail(scores.squared, scores.rank, log)
         rows = np.flatnonzero(self.exact[scores.codes])
-        exact = scores.take(rows)
-        squared, dof = self._studentised(exact, fitted[rows])
-        tail[rows] = hotelling_tail(squared, exact.rank, dof, log)
+        tail[rows] = self._exact_tail(scores.take(rows), fitted[rows], log)
         return tail
 
-    def _studentised(self, scores: Scores, fitted: Mask, *most: float) -> tuple[Floats, Floats]:
-        codes = scores.codes if len(self.count) > 1 else np.zeros(1, int)
-        dof, divisor, gain, fitted_gain = (each[codes] for each in self.sharpness)
-        if self._has_gains:
-            gain = np.where(fitted, fitted_gain, gain)
-        return studentised(
-            scores.squared, self.count[codes], divisor, fitted, *most
-        ) * gain, dof - fitted
+    def _codes(self, scores: Scores) -> Ints:
+        return scores.codes if len(self.count) > 1 else np.zeros(1, int)
+
+    def _exact_tail(self, scores: Scores, fitted: Mask, log: bool) -> Floats:
+        codes = self._codes(scores)
+        squared = self._studentiser(scores.squared, codes, fitted)
+        return hotelling_tail(squared, scores.rank, self.sharpness.dof[codes] - fitted, log)
 
     def levels(self, scores: Scores, fitted: Mask, leverage: float = _MOST_LEVERAGE) -> Floats:
         """The logarithm of each squared distance over about its 1% point. On that scale rows
         compare across strata, ranks and fits. A fitted row is as if left out, up to `leverage`."""
-        codes = scores.codes if len(self.count) > 1 else np.zeros(1, int)
+        codes = self._codes(scores)
         squared = scores.squared
         if self.exact.any():
-            squared = np.where(
-                self.exact[codes], self._studentised(scores, fitted, leverage)[0], squared
-            )
+            exact = self._studentiser(squared, codes, fitted, leverage)
+            squared = exact if self.exact.all() else np.where(self.exact[codes], exact, squared)
         dof = np.where(self.exact, self.sharpness.dof, np.inf)
         if isinstance(scores.rank, int):
             scale = squared_at(_ONE_PERCENT, np.array([scores.rank]), dof)[codes]

@@ -138,6 +138,7 @@ def with_scores(
     expected = decision.limit if decision.rule == "alpha" else None
     if decision.rule == "distance":
         expected = _share_beyond(model, decision.limit)
+    own_rows = job.train is None and not job.model.path and not model.spec.stated
     notes = zip(tally.notes.values, tally.notes.counts, strict=True)
     summary = summary | {
         "rows": {"fitted": model.provenance.rows, "scored": scored, "skipped": rows - scored},
@@ -147,10 +148,8 @@ def with_scores(
         "rule": {decision.rule: decision.limit},
         "p_values": law.name,
         "p_values_reason": _law_reason(model),
-        "clear_outliers": min(
-            tally.small_p_values.n_discoveries(), int(tally.outliers.counts.sum())
-        ),
-        "scored_own_rows": job.train is None and not job.model.path and not model.spec.stated,
+        "clear_outliers": _n_clear(model, tally, own_rows),
+        "scored_own_rows": own_rows,
         "notes": {Note(note).name: count for note, count in notes if note},
         "leading_outliers": list(map(_public, tally.leaders)),
     }
@@ -163,6 +162,15 @@ def with_scores(
     return summary | {
         "warnings": [*summary["warnings"], *_warnings(job, scoring.scorer, tally, summary)]
     }
+
+
+def _n_clear(model: FittedModel, tally: Tally, own_rows: bool) -> int:
+    """The outliers that chance does not explain. A wild row is one, however heavy the tail."""
+    n_clear = tally.small_p_values.n_discoveries()
+    left_out = model.provenance.left_out
+    if left_out and own_rows and tally.notes.counts.sum() == model.provenance.rows_read:
+        n_clear = max(n_clear, left_out.wild_rows)
+    return min(n_clear, int(tally.outliers.counts.sum()))
 
 
 def _share_beyond(model: FittedModel, distance: float) -> float:

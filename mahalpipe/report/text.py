@@ -43,7 +43,7 @@ def evaluation_text(evaluation: Facts) -> str:
 
 def law_text(summary: Facts) -> str:
     laws = {
-        "empirical": "From the training distances",
+        "empirical": "From the training rows",
         "exact": "From the exact Gaussian law",
         "chi2": "From the chi-square law",
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -122,3 +123,13 @@ class MatrixBatch:
     @property
     def columns(self) -> list[pa.Array]:
         return list(map(self.column, range(len(self.names))))
+
+
+def texts_of(array: pa.Array) -> list[str | None]:
+    """As text. For plain strings, `to_pylist` takes several times as long."""
+    if array.type != pa.string() or array.null_count or not len(array):
+        return array.cast(pa.string()).to_pylist()
+    _, offsets, data = array.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset).tolist()
+    encoded = data.to_pybytes()
+    return [encoded[start:stop].decode() for start, stop in pairwise(ends)]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.model.strata import Stratum
-from mahalpipe.sources.arrow import numbers, to_arrow
+from mahalpipe.sources.arrow import numbers, texts_of, to_arrow
 from mahalpipe.sources.null_codes import without_codes
 from mahalpipe.stats.arrays import Ints
 
@@ -54,7 +54,7 @@ def _texts(values: pa.Array) -> list[str | None]:
     if pa.types.is_timestamp(kind) and kind.tz:
         values = values.cast(pa.timestamp(kind.unit, "UTC"))
     try:
-        texts = values.cast(pa.string()).to_pylist()
+        texts = texts_of(values)
     except pa.ArrowException:  # binary ids and the like
         return [None if value is None else str(value) for value in values.to_pylist()]
     if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):

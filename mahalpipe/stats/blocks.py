@@ -14,6 +14,8 @@ class Blocks:
         counts = counts[self.groups]
         # Half the mean group wastes a quarter of the slots; longer blocks gain nothing.
         self.width = int(np.clip(len(codes) // (2 * len(counts)), 4, 512))
+        if counts.max() <= min(3 * self.width, 512):  # groups of one size take a block each
+            self.width = int(counts.max())
         per_group = -(-counts // self.width)
         self.starts = np.cumsum(per_group) - per_group  # each group's first block
         self.owner = np.repeat(np.arange(len(counts)), per_group)  # by block, into `groups`
@@ -21,27 +23,34 @@ class Blocks:
 
         # NumPy sorts 16-bit keys by radix, in linear time.
         keys = codes.astype(np.uint16) if n_groups <= 1 << 16 else codes
-        self._order = np.argsort(keys, kind="stable")
-        offsets = np.cumsum(counts) - counts
-        self._slots = np.arange(len(codes)) + np.repeat(self.starts * self.width - offsets, counts)
-        self._rows = np.repeat(self._order[offsets], per_group * self.width)
-        self._rows[self._slots] = self._order
+        order = np.argsort(keys, kind="stable")
+        firsts = (np.cumsum(counts) - counts)[self.owner, None]
+        depths = (np.arange(len(self.owner)) - self.starts[self.owner]) * self.width
+        places = depths[:, None] + np.arange(self.width)  # within the group
+        self._used = places < counts[self.owner, None]
+        places *= self._used
+        places += firsts
+        self._rows = order.take(places.reshape(-1), mode="clip")
+        self._n_rows = len(codes)
 
     def pack(self, columns: Columns) -> Floats:
         """(n_features, n_blocks, width), in a scratch buffer."""
         packed = scratch("packed", len(columns), len(self._rows))
         for column, out in zip(columns, packed, strict=True):
+            column[::8].max()  # reading it in order brings it into the cache several times faster
             np.take(column.astype(np.float64, copy=False), self._rows, out=out, mode="clip")
         return packed.reshape(len(columns), -1, self.width)
 
     def weights(self, weights: Floats | None) -> Floats:
         """(n_blocks, width): each row's weight, and zero in the spare slots."""
-        packed = np.zeros(len(self._rows))
-        packed[self._slots] = 1.0 if weights is None else weights[self._order]
-        return packed.reshape(-1, self.width)
+        return self._used * (
+            1.0 if weights is None else weights[self._rows].reshape(-1, self.width)
+        )
 
     def totals(self, per_block: Floats) -> Floats:
         """Sum the first axis over each group's blocks."""
+        if len(per_block) == len(self.starts):
+            return per_block
         totals = per_block[self.starts]
         counts = np.diff(self.starts, append=len(per_block))
         # One step per block of the longest group: `add.reduceat` is slow on stacked matrices.
@@ -54,6 +63,6 @@ class Blocks:
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
         """(n_blocks, width) back to one value per row, in the rows' own order."""
-        values = np.empty(len(self._order), packed.dtype)
-        values[self._order] = packed.reshape(-1)[self._slots]
+        values = np.empty(self._n_rows, packed.dtype)
+        values[self._rows] = packed.reshape(-1)
         return values

@@ -6,14 +6,17 @@ piecewise linear and strictly rising, so p-values fall strictly with distance.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints
+from mahalpipe.stats.arrays import Floats, Ints, spans
 
 LEVEL_LIMIT = 720.0  # beyond the logarithm of any float
 _SPACING = 2048.0  # between curves that are laid end to end
 _TIED = 1e-7  # levels this close are one value, reached by different roundings
+_CELLS = 4096  # of the table that finds knots
+_CELLS_PER_UNIT = 512
 _BULK_KNOTS = 48
 _TAIL_ROWS = 100
 _FAR_STEPS = 1.35 ** np.arange(-6, 22)  # in mean excesses
@@ -38,10 +41,44 @@ class Curves:
         return cls(pool, np.concatenate(levels), np.concatenate([odds for _, odds in knots]))
 
     def log_odds_at(self, levels: Floats, codes: Ints) -> Floats:
-        levels = np.clip(levels, -LEVEL_LIMIT, LEVEL_LIMIT)
-        if self.pool.any():
-            levels += self.pool[codes] * _SPACING
-        return np.interp(levels, self.levels, self.log_odds)
+        log_odds = np.empty(len(levels))
+        for rows in spans(len(levels)):
+            pool = self.pool[codes[rows]] if self._has_pools else np.zeros(1, int)
+            within = np.clip(levels[rows], -LEVEL_LIMIT, LEVEL_LIMIT)
+            along = within + pool * _SPACING
+            if len(levels) < _CELLS:
+                knot = self._knots_before(along)
+            else:  # a search costs more than all the rest, so a table spares most rows theirs
+                with np.errstate(invalid="ignore"):
+                    cell = (within * _CELLS_PER_UNIT + _CELLS // 2).astype(np.intp)
+                knot = self._knots_by_cell.take(np.clip(cell, 0, _CELLS - 1) + pool * _CELLS)
+                unsure = np.flatnonzero(knot < 0)
+                knot[unsure] = self._knots_before(along[unsure])
+            along -= self.levels.take(knot)
+            along *= self._slopes.take(knot)
+            np.add(along, self.log_odds.take(knot), out=log_odds[rows])
+        return log_odds
+
+    def _knots_before(self, along: Floats) -> Ints:
+        return self.levels.searchsorted(along, side="right") - 1
+
+    @cached_property
+    def _has_pools(self) -> bool:
+        return bool(self.pool.any())
+
+    @cached_property
+    def _slopes(self) -> Floats:
+        return np.append(np.diff(self.log_odds) / np.diff(self.levels), 0.0)
+
+    @cached_property
+    def _knots_by_cell(self) -> Ints:
+        """For each pool's cells, the knot before all of the cell, or -1 if there is no one such."""
+        starts = (np.arange(_CELLS) - _CELLS // 2) / _CELLS_PER_UNIT
+        starts = starts + np.arange(self.pool.max() + 1)[:, None] * _SPACING
+        knots = self._knots_before(starts - _TIED)
+        knots[knots != self._knots_before(starts + (1 / _CELLS_PER_UNIT + _TIED))] = -1
+        knots[:, [0, -1]] = -1
+        return knots.ravel()
 
 
 def _knots(ordered: Floats, members: bool) -> tuple[Floats, Floats]:

@@ -158,7 +158,8 @@ class Gaussians:
         broken = np.empty((n_blocks, width), bool)
         for run in spans(n_blocks, (1 << 17) // (n_features * max(width, n_features))):
             entries = blocks.codes[run]
-            deviations = packed[:, run].transpose(1, 0, 2) - self.mean[entries, :, None]
+            packed[:, run] -= self.mean.T[:, entries, None]
+            deviations = packed[:, run].transpose(1, 0, 2)
             squared[run] = squared_lengths(self.factor.whitener[entries] @ deviations)
             if self.constraints is not None:
                 broken[run] = self.constraints.broken(deviations, entries, squared[run])
@@ -177,7 +178,7 @@ class Gaussians:
     def _squared_lengths(self, tile: Floats) -> Floats:
         n_features = len(tile)
         squared = np.empty(tile.shape[1])
-        for rows in spans(len(squared), max((1 << 18) // n_features, 1024) + 8):
+        for rows in spans(len(squared), max((1 << 15) // n_features, 1024) + 8):
             whitened = scratch("whitened", n_features, rows.stop - rows.start)
             for directions, panel in self._panels:
                 np.matmul(panel, tile[directions.start :, rows], out=whitened[directions])

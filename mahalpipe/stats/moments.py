@@ -10,6 +10,7 @@ from mahalpipe.stats.arrays import (
     Floats,
     Ints,
     centred,
+    diagonals,
     inner_products,
     outer,
     ratio,
@@ -160,8 +161,14 @@ def _group_moments(columns: Columns, codes: Ints, n_groups: int, weights: Floats
     by_block = packed.transpose(1, 0, 2)
     count = blocks.totals(weight.sum(axis=1))
     offset = blocks.totals((by_block @ weight[:, :, None])[:, :, 0]) / count[:, None]
-    packed -= offset.T[:, blocks.owner, None]
-    packed *= weight if weights is None else np.sqrt(weight)
-    scatter = blocks.totals(by_block @ by_block.transpose(0, 2, 1))
+    if weights is None:  # the spare slots are zero
+        scatter = blocks.totals(by_block @ by_block.transpose(0, 2, 1))
+        shift = outer(offset * np.sqrt(count)[:, None])
+        scatter -= shift
+    # Sums about a first row that lies far out would cancel.
+    if weights is not None or not (diagonals(shift) <= 30 * diagonals(scatter)).all():
+        packed -= offset.T[:, blocks.owner, None]
+        packed *= np.sqrt(weight)
+        scatter = blocks.totals(by_block @ by_block.transpose(0, 2, 1))
     squared_weight = None if weights is None else blocks.totals((weight**2).sum(axis=1))
     return Moments(count, first.T + offset, scatter, squared_weight).placed(blocks.groups, n_groups)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,23 +17,38 @@ def chi2_tail(squared: Floats, rank: Ints | int, log: bool = False) -> Floats:
     return _by_rank(_chi2_tail, rank, log, squared)
 
 
-def studentised(
-    squared: Floats, count: Floats, divisor: Floats, fitted: Mask, most: float = 1 - 2.0**-52
-) -> Floats:
-    """The squared distance as if from an exact mean, under a covariance that owes nothing to the
-    row. `count` rows gave the mean, and a `fitted` row is one part in `divisor` of the covariance.
-    Its share of that is taken to be at `most` this, so that the result is finite.
-    """
-    if not fitted.any():
-        return squared / (1 + 1 / count)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        own = squared / np.maximum(1 - 1 / count, 1e-9)
-        share = np.minimum(own / divisor, most)
-        return np.where(fitted, own * (1 - 1 / divisor) / (1 - share), squared / (1 + 1 / count))
+class Studentiser(NamedTuple):
+    """Gives squared distances as if from an exact mean, under a covariance that owes nothing to the
+    row. Each array has one factor per stratum."""
+
+    new: Floats
+    own: Floats
+    leverage: Floats
+
+    @classmethod
+    @np.errstate(divide="ignore", invalid="ignore")
+    def of(
+        cls, count: Floats, divisor: Floats, gain: Floats | float = 1, own_gain: Floats | float = 1
+    ) -> "Studentiser":
+        """`count` rows gave the mean, and a fitted row is one part in `divisor` of the covariance.
+        The gains multiply the results for new and for fitted rows."""
+        spread = np.maximum(1 - 1 / count, 1e-9)
+        own = own_gain * (1 - 1 / divisor) / spread
+        return cls(gain / (1 + 1 / count), own, 1 / (spread * divisor))
+
+    def __call__(
+        self, squared: Floats, codes: Ints, fitted: Mask, most: float = 1 - 2.0**-52
+    ) -> Floats:
+        """A fitted row's leverage is taken to be at `most` this, so that the result is finite."""
+        if not fitted.any():
+            return squared * self.new[codes]
+        with np.errstate(invalid="ignore"):
+            own = squared * self.own[codes] / (1 - np.minimum(squared * self.leverage[codes], most))
+        return own if fitted.all() else np.where(fitted, own, squared * self.new[codes])
 
 
 def hotelling_tail(squared: Floats, rank: Ints | int, dof: Floats, log: bool = False) -> Floats:
-    """The law of a `studentised` distance, under a covariance with `dof` >= `rank`: a scaled F.
+    """The law of a studentised distance, under a covariance with `dof` >= `rank`: a scaled F.
     For a fitted row that comes to Wilks' (1963) Beta law."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return _by_rank(_beta_tail, rank, log, squared / dof, (dof - rank + 1) / 2)

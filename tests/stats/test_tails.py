@@ -4,13 +4,16 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from mahalpipe.stats.tails import chi2_tail, hotelling_tail, squared_at, studentised
+from mahalpipe.stats.curves import Curves
+from mahalpipe.stats.tails import Studentiser, chi2_tail, hotelling_tail, squared_at
 
 RANKS = [1, 2, 3, 16, 17, 33, 255, 256, 600]
 
 
 def exact_tail(squared, rank, count, dof, fitted, log=False):
-    return hotelling_tail(studentised(squared, count, dof, fitted), rank, dof - fitted, log)
+    return hotelling_tail(
+        Studentiser.of(count, dof)(squared, np.arange(len(count)), fitted), rank, dof - fitted, log
+    )
 
 
 @pytest.mark.parametrize("rank", [1, 2, 10, 300])
@@ -67,3 +70,22 @@ def test_the_tail_of_rank_one_is_erfc_to_rounding():
     squared = np.concatenate([np.geomspace(1e-12, 1300, 200), 8 * np.pi**2 + np.arange(-2, 3)])
     expected = [float(mpmath.erfc(mpmath.sqrt(mpmath.mpf(value) / 2))) for value in squared]
     assert_allclose(chi2_tail(squared, 1), expected, rtol=1e-13)
+
+
+def test_a_curve_gives_the_same_bits_for_many_rows_as_for_few():
+    rng = np.random.default_rng(0)
+    curves = Curves.fitted_to(
+        np.array([1, 0]), [rng.normal(size=500), rng.normal(size=900) / 9], False
+    )
+    levels = np.append(3 * rng.normal(size=20_000), [np.nan, np.inf, -np.inf])
+    codes = rng.integers(0, 2, len(levels))
+    together = curves.log_odds_at(levels, codes)
+    apart = [
+        curves.log_odds_at(levels[at : at + 99], codes[at : at + 99])
+        for at in range(0, len(levels), 99)
+    ]
+    np.testing.assert_array_equal(together, np.concatenate(apart))
+    along = np.clip(levels, -720, 720) + 2048 * (1 - codes)
+    np.testing.assert_allclose(
+        together, np.interp(along, curves.levels, curves.log_odds), 1e-9, 1e-9
+    )
