@@ -40,7 +40,7 @@ def test_alpha_holds_on_any_shape_and_p_values_fall_strictly(site, law):
     by_distance = column(scores, "log10_p_value")[np.argsort(squared(scores))]
     assert (np.diff(by_distance) < 0).mean() > 0.9999 and (np.diff(by_distance) <= 0).all()
     assert site.summary["p_values"] == ("chi2" if law == "gaussian" else "empirical")
-    assert ("not those of Gaussian" in site.summary["p_values_reason"]) == (law != "gaussian")
+    assert ("Gaussian law would flag" in site.summary["p_values_reason"]) == (law != "gaussian")
 
 
 def test_ordinary_data_gets_the_textbook_to_the_bit():
@@ -196,7 +196,7 @@ def test_planted_outliers_stand_clear_and_everything_says_so(site):
     clear = site.summary["clear_outliers"]
     assert 990 < clear < 1030
     for text in (printed, (site.output / "report.html").read_text()):
-        assert f"{clear:,} stand clear" in text and "From the training distances, because" in text
+        assert f"{clear:,} stand clear" in text and "From the training rows, because" in text
         assert "1 wild row in x2 (a.parquet, row 2)" in text
 
 

@@ -74,7 +74,7 @@ def test_the_readme_shows_the_real_output(clone):
         """Without what depends on the machine: the id, the time, and notes on slow passes."""
         return re.sub(r"[0-9a-f]{16}|in [\d.]+ s|(Fitting|Scoring): .*\n", "", text)
 
-    result = cli("run", "configs/diamonds.yaml")
+    result = cli("run", "configs/odd_diamonds.yaml")
     assert steady(result.stdout + result.stderr) == steady(blocks(PAGES[0], "text")[0][1])
 
 

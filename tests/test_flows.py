@@ -232,6 +232,7 @@ def test_a_flow_takes_overrides_and_records_none_that_may_be_secret(server, site
     site.write(gaussian(100))
     overrides = ["outliers.top=4", "output.storage_options={secret: never-recorded}"]
     assert flows.run_job(site.job_file(), overrides=overrides)["outliers"] == 4
-    [run] = records(server, "flow_runs", sort="START_TIME_DESC", limit=1)
+    runs = records(server, "flow_runs")
+    [run] = [run for run in runs if run["parameters"].get("job") == str(site.job_file())]
     assert run["parameters"]["overrides"][0] == "outliers.top=4"
     assert "never-recorded" not in json.dumps(run)

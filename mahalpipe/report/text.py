@@ -54,7 +54,7 @@ def clear_text(summary: Facts) -> str:
     clear = summary["clear_outliers"]
     text = f"{clear:,} stand{'s' * (clear == 1)} clear of the tail of ordinary rows"
     ranked = summary["p_values"] == "empirical" and summary["scored_own_rows"]
-    if ranked and "alpha" in summary["rule"]:
+    if ranked and "alpha" in summary["rule"] and summary["outliers"] > clear:
         text += f"; the rest are its far end, about {summary['rule']['alpha'] * 100:g}% by design"
     return text
 
