@@ -2,12 +2,15 @@
 #   prefect work-pool create --type process mahalpipe
 #   prefect deploy --all --prefect-file flows/prefect.yaml
 #   prefect worker start --pool mahalpipe
-# The workers need mahalpipe, this folder and the job files.
+# The workers need mahalpipe, and the project's root at the same path.
 name: mahalpipe
 
+# A worker starts each run in an empty folder. This sends it to the one that was deployed from.
+build:
+  - prefect.deployments.steps.run_shell_script: {id: root, script: pwd, stream_output: false}
 pull:
   - prefect.deployments.steps.set_working_directory:
-      directory: .  # where the worker finds flows/ and configs/
+      directory: "{{ root.stdout }}"
 
 definitions:
   common: &common

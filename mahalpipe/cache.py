@@ -21,5 +21,8 @@ class Cache:
     def get(self, kind: type[T], key: str) -> T | None:
         return unseal(kind, self.store.read(f"{self.folder}/{key}"), key) if self.trusted else None
 
+    def has(self, key: str) -> bool:
+        return self.store.stat(f"{self.folder}/{key}") is not None
+
     def put(self, key: str, value: Any) -> None:
         self.store.write(f"{self.folder}/{key}", seal(value, key))

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import takewhile
 
+_FAULTS_SHOWN = 10
+
 
 class MahalpipeError(Exception):
     """Any failure of ours. `exit_code` is what the command line exits with."""
@@ -26,6 +28,20 @@ class JobError(UserError):
 
 class DataError(UserError):
     """A file or its contents are wrong."""
+
+
+class BadFilesError(DataError):
+    """Input files cannot be read. `faults` has a message for each one's path."""
+
+    def __init__(self, faults: dict[str, str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        shown = list(self.faults.values())[:_FAULTS_SHOWN]
+        others = list(self.faults)[_FAULTS_SHOWN:]
+        lines = [f"{len(self.faults):,} input files cannot be read."] * (len(shown) > 1) + shown
+        return "\n".join(lines + [f"Likewise {listed(others, 100)}."] * bool(others))
 
 
 class RunError(MahalpipeError):

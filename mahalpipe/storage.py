@@ -1,15 +1,19 @@
 """The few file operations that a run needs, on a disk or in an object store."""
 
+import errno
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
 from typing import IO, Any, NamedTuple
 
 from mahalpipe.errors import JobError
+
+_FLUSHERS = 32
 
 
 class Stat(NamedTuple):
@@ -101,6 +105,21 @@ class Store:
         with self.writing(path) as draft, open(draft, "wb") as file:
             file.write(data)
 
+    def flush(self, paths: Iterable[str]) -> None:
+        """Returns once these files and folders would survive a power cut. Many at a time, so
+        that they share the disk's writes."""
+        paths = list(paths)
+        runs = [paths[start::_FLUSHERS] for start in range(min(len(paths), _FLUSHERS))]
+        if len(runs) < 2:
+            return _flush(paths)
+        with ThreadPoolExecutor(len(runs)) as pool:
+            list(pool.map(_flush, runs))
+
+    def changed_since(self, other: str, paths: Iterable[str]) -> list[str]:
+        """Those that were written to after `other` was, whatever time they claim."""
+        moment = os.stat(other).st_ctime_ns
+        return [path for path in paths if os.stat(path).st_ctime_ns > moment]
+
     def move(self, source: str, target: str) -> None:
         _made_folder(target)
         os.replace(source, target)
@@ -117,6 +136,27 @@ class Store:
                 with suppress(FileNotFoundError):
                     path.rmdir()
                 path = path.parent
+
+
+def _flush(paths: list[str]) -> None:
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:  # a folder that a commit has emptied
+            continue
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def start_flushing(descriptor: int) -> None:
+    """Has the system write a file out in the background, so that a later flush is short."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _made_folder(path: str) -> str:
@@ -220,6 +260,12 @@ class ObjectStore(Store):
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self.fs.rm_file(path)
+
+    def flush(self, paths: Iterable[str]) -> None:
+        """An object is durable once it is written."""
+
+    def changed_since(self, other: str, paths: Iterable[str]) -> list[str]:
+        return []  # the store keeps checksums of its own
 
     def prune(self, folder: str, top: str) -> None:
         """An object store has no empty folders."""

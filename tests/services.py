@@ -1,12 +1,16 @@
 """Real servers on loopback, started and stopped by the tests."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 
@@ -75,3 +79,60 @@ def dask_worker(address, **options):
 
 def s3_server(port):
     return started("moto.server", "-H", "127.0.0.1", "-p", port, port=port)
+
+
+@contextmanager
+def proxy(upstream_port, fault):
+    """Gives the port of an HTTP proxy. `fault(method, path, headers)` may change the headers, and
+    gives None to forward the request, a status to answer instead, or a negative status to forward
+    it and lose the answer."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def tunnel(self):
+            with socket.create_connection(("127.0.0.1", upstream_port)) as upstream:
+                upstream.sendall(self.raw_requestline + bytes(self.headers).replace(b"\n", b"\r\n"))
+                other = {upstream: self.connection, self.connection: upstream}
+                while data := (end := select.select([*other], [], [])[0][0]).recv(1 << 16):
+                    other[end].sendall(data)
+            self.close_connection = True
+
+        def log_message(self, *_):
+            pass
+
+        def forward(self):
+            if self.headers["Upgrade"]:
+                return self.tunnel()
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            sent = {name: value for name, value in self.headers.items() if name != "Expect"}
+            status = fault(self.command, self.path, sent)
+            headers = [("Content-Length", "0")]
+            reply = b""
+            if (status or 0) <= 0:
+                with closing(HTTPConnection("127.0.0.1", upstream_port)) as upstream:
+                    upstream.request(self.command, self.path, body, sent)
+                    answer = upstream.getresponse()
+                    if status is None:
+                        status = answer.status
+                        reply = answer.read()
+                        headers = [
+                            h for h in answer.getheaders() if h[0].lower() != "transfer-encoding"
+                        ]
+                        headers += [("Content-Length", len(reply))] * (
+                            answer.getheader("Content-Length") is None
+                        )
+            self.send_response_only(abs(status))
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(reply)
+
+        do_GET = do_PUT = do_HEAD = do_POST = do_PATCH = do_DELETE = forward
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()

@@ -137,3 +137,12 @@ class Site:
     def refuses(self, pattern, **keys):
         with pytest.raises(mahalpipe.UserError, match=pattern):
             self.run(**keys)
+
+
+def add_day(site, day, name="a.parquet", rows=range(100)):
+    data = table(gaussian(100, seed=day), id=np.arange(100) + 100 * day)
+    site.write(data.take(list(rows)), f"day={day}/{name}")
+
+
+def work(summary):
+    return summary["files"]["read_for_fit"], summary["files"]["scored"]

@@ -228,7 +228,7 @@ def test_a_relation_survives_gaps_and_a_feature_that_no_row_has_is_passed_over()
     train = np.where(np.random.default_rng(0).random(rows.shape) < 0.1, np.nan, rows)
     train[:, 4] = np.nan
     model = mahalpipe.fit(train)
-    assert model.rank == 3 and "No training row has `x4`" in model.warnings[0]
+    assert model.rank == 3 and "Too few training rows have `x4`" in model.warnings[0]
     scores = model.score(rows)
     assert scores["score_note"].null_count() == 3000
     assert_allclose(scores["mahalanobis"] ** 2, oracle(rows[:, [0, 1, 3]]), rtol=0.1, atol=0.2)
@@ -283,3 +283,16 @@ def test_compare_holds_alpha_under_unequal_spreads_and_sees_a_stuck_sensor():
     first, second = pairs[0]
     stuck = compared(first, second * [1, 0, 1] + [0, first[:, 1].mean(), 0])
     assert stuck["p_value"] == 0 and stuck["spread"]["feature"] == "x1"
+
+
+def test_sorting_the_training_rows_does_not_blind_the_model():
+    rows, new = (np.random.default_rng(seed).lognormal(size=(20_000, 3)) for seed in (0, 1))
+    model = mahalpipe.fit(rows[np.argsort(rows[:, 0])])
+    assert 0.007 < model.score(new)["is_outlier"].mean() < 0.013
+
+
+@pytest.mark.parametrize("shift", [8, 15, 30, 60])
+def test_a_cluster_of_faults_is_found_at_any_distance(shift):
+    rows = np.random.default_rng(0).normal(size=(10_000, 5))
+    rows[::50, 0] += shift
+    assert flags(rows)[::50].all()

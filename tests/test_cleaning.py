@@ -121,3 +121,57 @@ def test_a_fill_value_matches_as_printed_and_a_code_that_matches_nothing_is_name
     assert site.summary["warnings"] == [
         "No training row has -999, which `null_values` lists. Check it."
     ]
+
+
+def no_data_of(rows, **keys):
+    return (mahalpipe.fit(rows, **keys).summary["left_out"] or {}).get("no_data", {})
+
+
+@pytest.mark.parametrize("stray", [-10_000, -1e7])
+def test_a_stray_beyond_a_code_does_not_hide_it(stray):
+    rows = gaussian(5000)
+    rows[::12, 0] = -9999
+    rows[1, 0] = stray
+    assert no_data_of(rows) == {"x0": [-9999]}
+    assert mahalpipe.fit(rows).covariance[0, 0] < 3
+
+
+def test_a_code_is_found_in_one_group_over_many_columns_and_among_ratings():
+    rows = gaussian(20_000)
+    rows[:100, 0] = -9999
+    assert no_data_of(table(rows, g=np.arange(20_000) // 1000), group_by="g") == {"x": [-9999]}
+    rows = gaussian(20_000, 12)
+    rows[np.random.default_rng(0).random(rows.shape) < 0.006] = -9999
+    assert len(no_data_of(rows)) == 12
+    rows = gaussian(2000)
+    rows[:, 0] = np.arange(2000) % 5
+    rows[::12, 0] = -9999
+    assert no_data_of(rows) == {"x0": [-9999]}
+
+
+def test_a_timeout_a_top_speed_and_the_price_of_one_class_are_no_codes():
+    rows = 10 * gaussian(5000)
+    for value, step in ((5000, 50), (1500, 3)):
+        assert (
+            no_data_of(
+                np.where((np.arange(5000) % step == 0)[:, None] & [True, False, False], value, rows)
+            )
+            == {}
+        )
+    rows[::5, 0] = 999
+    assert no_data_of(table(rows, plan=np.arange(5000) % 5 == 0), classify={"label": "plan"}) == {}
+
+
+def test_where_gaps_are_skipped_so_are_codes():
+    rows = gaussian(1000)
+    rows[::10, 0] = -9999
+    notes = mahalpipe.fit(rows, outliers={"missing": "skip"}).score(rows)["score_note"]
+    assert notes[::10].to_list() == ["missing"] * 100
+
+
+def test_a_feature_with_a_handful_of_readings_is_ignored():
+    rows = gaussian(5000, 4)
+    rows[4:, 3] = np.nan
+    model = mahalpipe.fit(rows)
+    assert model.rank == 3 and "`x3`" in model.warnings[0]
+    assert 0.007 < model.score(gaussian(20_000, 4, 1))["is_outlier"].mean() < 0.013

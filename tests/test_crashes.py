@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -18,12 +17,9 @@ import mahalpipe
 from mahalpipe.scoring import staging as scoring
 from mahalpipe.storage import Store
 
+from faults import Killed, failing_at
 from services import alive, started, wait_for
 from support import COMMAND, cli, gaussian, snapshot, table
-
-
-class Killed(BaseException):
-    pass
 
 
 def assert_honest(site, *whole_results):
@@ -34,27 +30,6 @@ def assert_honest(site, *whole_results):
     if (folder / "_SUCCESS").exists():
         assert any(site.scores() == each for each in whole_results)
         assert site.model().model_id in model_ids
-
-
-@contextmanager
-def failing_at(step, error, after):
-    """The given file operation fails, just before or just after it takes effect."""
-    counter = itertools.count()
-
-    def wrap(operation):
-        def wrapped(*arguments):
-            due = next(counter) == step
-            if after or not due:
-                operation(*arguments)
-            if due:
-                raise error
-
-        return wrapped
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("write", "move", "delete", "prune"):
-            patch.setattr(Store, name, wrap(getattr(Store, name)))
-        yield counter
 
 
 @pytest.mark.parametrize("rescore", ["all", "new"])
@@ -97,10 +72,10 @@ def test_finished_units_are_not_redone_but_damaged_ones_are(site, monkeypatch):
     site.split(table(gaussian(600)), 6)
     write, calls = scoring.write_scores, itertools.count()
 
-    def write_four(*arguments):
+    def write_four(*arguments, **options):
         if next(calls) >= 4:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(*arguments)
+        return write(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(mahalpipe.RunError, match="No space left"):
         patch.setattr(scoring, "write_scores", write_four)
@@ -110,15 +85,6 @@ def test_finished_units_are_not_redone_but_damaged_ones_are(site, monkeypatch):
     staged.write_bytes(staged.read_bytes()[::-1])
     assert len(site.result()) == 600
     assert site.summary["files"] == {"total": 6, "read_for_fit": 0, "scored": 3}
-
-
-def test_an_alert_is_not_lost_with_the_run_that_found_it(site, monkeypatch):
-    site.write(gaussian(100))
-    keys = {"outliers": {"alpha": 0.5}, "alerts": {"outlier_rate": 0.1}}
-    with monkeypatch.context() as patch, pytest.raises(mahalpipe.RunError):
-        patch.setattr(Store, "move", lambda *_: 1 / 0)
-        site.run(**keys)
-    assert len(site.run(**keys)["alerts"]) == 1
 
 
 def test_a_write_that_the_system_refuses_leaves_the_last_result_whole(site):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +20,7 @@ import mahalpipe
 from mahalpipe import flows
 from mahalpipe.pipeline import stages
 
-from services import free_port, s3_server, started, wait_for
+from services import free_port, proxy, s3_server, started, wait_for
 from support import ROOT, B, cli, gaussian, table
 
 
@@ -50,7 +52,7 @@ def records(server, kind, **query):
 
 
 def tasks_of_last_run(server, count):
-    [run] = records(server, "flow_runs", sort="START_TIME_DESC", limit=1)
+    run = next(r for r in records(server, "flow_runs", sort="START_TIME_DESC") if r["start_time"])
 
     def finished():
         tasks = records(server, "task_runs", flow_runs={"id": {"any_": [run["id"]]}})
@@ -154,7 +156,7 @@ def test_nightly_monitoring_scores_what_is_new_and_raises_events(server, site):
     site.write(gaussian(2000, seed=1) + np.array([0, 4, 0]), "day=2/site=o'hare/a.parquet")
     found = nightly(job)
     assert found["drifted"]["day=2/site=o'hare"][0]["features"][0] == "y"
-    [alert] = events(server, flows.ALERT_EVENT)
+    [alert] = [e for e in events(server, flows.ALERT_EVENT) if "pumps" in json.dumps(e["resource"])]
     assert alert["resource"]["prefect.resource.id"] == "mahalpipe.job.pumps"
     assert alert["payload"]["alerts"] == found["alerts"] != []
     assert list(events(server, "mahalpipe.drift")[0]["payload"]["partitions"]) == [
@@ -185,28 +187,72 @@ def test_retraining_promotes_only_a_model_that_is_no_worse(server, site, name):
         return retraining(str(job), promoted)["promoted"], mahalpipe.load(promoted).features
 
     assert attempt(["x"]) == (True, ["x"])
+    (site.input / "a.parquet").rename(site.input / "renamed.parquet")
     assert attempt(["x", "y"]) == (True, ["x", "y"])
     assert attempt(["z"]) == (False, ["x", "y"])
 
 
-def test_prefect_yaml_deploys_to_a_work_pool(server):
-    server.post("/work_pools/", json={"name": "mahalpipe", "type": "process"}).raise_for_status()
-    command = [
-        sys.executable,
-        "-m",
-        "prefect",
-        "--no-prompt",
-        "deploy",
-        "--all",
-        "--prefect-file",
-        "flows/prefect.yaml",
+def test_prefect_yaml_runs_on_a_worker_by_its_own_commands(server, tmp_path):
+    for folder in ("configs", "data", "flows"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    text = (ROOT / "flows/prefect.yaml").read_text()
+    *setup, worker = (line.split() for line in re.findall(r"#   prefect (.*)", text))
+    environment = server.environment | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
+    for words in setup:
+        command = [sys.executable, "-m", "prefect", "--no-prompt", *words]
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+    ids = [
+        server.post(f"/deployments/{each['id']}/create_flow_run", json={}).json()["id"]
+        for each in records(server, "deployments")
     ]
-    subprocess.run(command, cwd=ROOT, env=server.environment, check=True, capture_output=True)
-    assert {each["name"] for each in records(server, "deployments")} == {
-        "diamonds",
-        "nightly",
-        "weekly",
-    }
+
+    def final_states():
+        runs = records(server, "flow_runs", flow_runs={"id": {"any_": ids}})
+        states = [run["state_type"] for run in runs]
+        return not {"SCHEDULED", "PENDING", "RUNNING"} & set(states) and states
+
+    with started("prefect", *worker, env=environment, cwd=tmp_path):
+        assert wait_for(final_states, 200, 0.5) == ["COMPLETED"] * 3
+    assert (tmp_path / "out/promoted/cancer.json").exists()
+
+
+ALERTING = {"outliers": {"alpha": 0.5}, "alerts": {"outlier_rate": 0.1}}
+
+
+def test_a_server_that_fails_loses_neither_the_run_nor_its_alert(server, site):
+    site.write(gaussian(100))
+    job = site.job_file("failing.yaml", **ALERTING)
+    refused = []
+
+    def fault(method, path, body):
+        return 500 if any(part in path for part in refused) else None
+
+    def alerts_sent():
+        query = {
+            "event": {"name": [flows.ALERT_EVENT]},
+            "resource": {"id": ["mahalpipe.job.failing"]},
+        }
+        return records(server, "events", filter=query)["events"]
+
+    with proxy(server.base_url.port, fault) as port:
+        environment = os.environ | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
+        for refused[:] in (["/flow"], ["/artifacts", "/events"], ["/artifacts"]):
+            assert not alerts_sent()
+            assert cli("run", job, env=environment).returncode == 3
+    assert len(wait_for(alerts_sent)) == 1
+    assert flows.run_job(job)["alerts"] == []
+
+
+@pytest.mark.parametrize("has_server", [True, False])
+def test_the_active_profile_decides_where_a_flow_runs(server, site, has_server):
+    site.write(gaussian(100))
+    setting = f'PREFECT_API_URL = "{server.environment["PREFECT_API_URL"]}"' * has_server
+    site.write(f'active = "mine"\n[profiles.mine]\n{setting}\n', "profiles.toml", "home")
+    job = site.job_file()
+    environment = os.environ | {"PREFECT_HOME": str(site.root / "home")}
+    result = cli("run", job, *["--prefect"] * (not has_server), env=environment)
+    assert result.returncode == 0 and "not recorded" not in result.stderr
+    assert (str(job) in json.dumps(records(server, "flow_runs"))) == has_server
 
 
 def test_the_stages_are_tasks_for_a_flow_of_ones_own(server, site):

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from mahalpipe.engine.machine import available_bytes
+
 from support import COMMAND, cli, gaussian, table
 
 # A child's peak starts at its parent's, so a small process stands between.
@@ -39,9 +41,7 @@ def wide():
 
 
 def long_text():
-    letters = np.random.default_rng(0).integers(97, 123, (200_000, 500), dtype=np.uint8)
-    notes = pa.array(letters.view("S500").ravel()).cast(pa.string())
-    return table(gaussian(200_000), note=notes)
+    return table(gaussian(200_000), note=random_text(200_000, 500))
 
 
 JOBS = {
@@ -76,3 +76,67 @@ def test_a_run_stays_under_a_limit_that_it_would_otherwise_pass(site):
     result, peak = measured(job)
     assert result.returncode == 0, result.stderr
     assert peak <= limit
+
+
+def random_text(n_rows, length):
+    letters = np.random.default_rng(0).integers(97, 123, (n_rows, length), dtype=np.uint8)
+    return pa.array(letters.view(f"S{length}").ravel()).cast(pa.string())
+
+
+def text_after_blanks(site):
+    notes = pa.chunked_array([[""] * 300, *random_text(40_000, 8000).chunks])
+    site.write(table(gaussian(len(notes)), note=notes), compression="none")
+    return {}
+
+
+def one_long_text_repeated(site):
+    notes = pa.DictionaryArray.from_arrays([0] * 300 + [1] * 3700, ["", "x" * 200_000])
+    site.write(table(gaussian(4000), note=notes), store_schema=False)
+    return {}
+
+
+def very_long_rows(site):
+    site.write(table(gaussian(1500), note=random_text(1500, 200_000)), compression="none")
+    return {}
+
+
+def long_keys(site):
+    site.write(table(gaussian(100_000), key=random_text(100_000, 500)), compression="none")
+    return {"group_by": "key", "model": {"estimator": "identity"}}
+
+
+def long_footer(site):
+    site.write(gaussian(2000, 500), row_group_size=2)
+    return {"features": ["x1", "x2"]}
+
+
+@pytest.mark.parametrize(
+    ("make", "refused"),
+    [
+        (text_after_blanks, False),
+        (one_long_text_repeated, False),
+        (very_long_rows, True),
+        (long_keys, True),
+        (long_footer, True),
+    ],
+)
+def test_the_limit_holds_on_uneven_input(site, make, refused):
+    result, peak = measured(site.job_file(engine={"memory": "400MB"}, **make(site)))
+    assert peak < 400e6
+    assert result.returncode == 2 * refused, result.stderr
+    assert ("`engine.memory`" in result.stderr) == refused
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 10**9}),
+        ("0::/a/b", {"a/memory.max": 10**9, "a/b/memory.max": "max"}),
+        ("3:cpu:/x\n2:memory:/docker/x", {"memory/memory.limit_in_bytes": 10**9}),
+    ],
+)
+def test_the_default_limit_is_the_containers(site, groups, files):
+    site.write(groups, "self/cgroup", "proc")
+    for name, limit in files.items():
+        site.write(f"{limit}\n", name, "sys/fs/cgroup")
+    assert available_bytes(site.root) == 10**9 < available_bytes(site.root / "elsewhere")

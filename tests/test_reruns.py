@@ -13,22 +13,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mahalpipe
-from mahalpipe.cli.check import check_job
 from mahalpipe.fitting import rows as training
 from mahalpipe.pipeline import stages
 from mahalpipe.pipeline.stages import execute
 from mahalpipe.scoring import staging as scoring
 
-from support import Site, gaussian, read_scores, snapshot, table
-
-
-def add_day(site, day, name="a.parquet", rows=range(100)):
-    data = table(gaussian(100, seed=day), id=np.arange(100) + 100 * day)
-    site.write(data.take(list(rows)), f"day={day}/{name}")
-
-
-def work(summary):
-    return summary["files"]["read_for_fit"], summary["files"]["scored"]
+from support import Site, add_day, gaussian, read_scores, snapshot, table, work
 
 
 def days(site):
@@ -130,45 +120,6 @@ def test_expired_input_is_kept_or_removed_only_by_choice(site, rescore, force, l
     site.refuses("No Parquet", force=True, output={"rescore": "all"})
 
 
-def test_under_new_compacted_and_late_files_give_each_row_once(site):
-    (
-        add_day(site, 1, "a.parquet", range(30)),
-        add_day(site, 1, "b.parquet", range(30, 60)),
-        add_day(site, 2),
-    )
-    site.run(output={"rescore": "new"})
-    shutil.rmtree(site.input / "day=1")
-    add_day(site, 1, "all.parquet", range(60))
-    assert site.result(output={"rescore": "new"})["id"].to_pylist() == [
-        *range(100, 160),
-        *range(200, 300),
-    ]
-    add_day(site, 1, "late.parquet", range(60, 100))
-    assert site.result(output={"rescore": "new"})["id"].to_pylist() == list(range(100, 300))
-    assert site.summary["files"]["scored"] == 2
-    assert not (site.output / "superseded").exists()
-    site.result(output={"rescore": "new"}, outliers={"alpha": 0.5})
-    assert site.warned("other settings", "--force")
-
-
-NEW = {"output": {"rescore": "new"}}
-
-
-def superseded_ids(site):
-    files = sorted(site.output.glob("superseded/**/*.parquet"))
-    return sorted(n for file in files for n in pq.ParquetFile(file).read()["id"].to_pylist())
-
-
-def test_compaction_after_a_change_to_new_raises_no_warning(site):
-    add_day(site, 1, "a.parquet", range(50)), add_day(site, 1, "b.parquet", range(50, 100))
-    site.run()
-    site.run(**NEW)
-    shutil.rmtree(site.input / "day=1")
-    add_day(site, 1, "all.parquet")
-    assert site.run(**NEW)["warnings"] == []
-    assert superseded_ids(site) == []
-
-
 def test_partitions_have_one_order_everywhere(site):
     for day in (10, 9, 100):
         add_day(site, day)
@@ -185,101 +136,11 @@ def test_a_file_gone_from_its_folder_needs_a_choice_too(site):
     site.refuses("input is gone: day=1/b.parquet")
 
 
-def test_under_new_a_late_file_for_an_expired_folder_loses_no_history(site):
-    add_day(site, 1, rows=range(95)), add_day(site, 2)
-    site.run(**NEW)
-    shutil.rmtree(site.input / "day=1")
-    site.run(**NEW)
-    add_day(site, 1, "late.parquet", range(95, 100))
-    assert site.result(**NEW)["id"].to_pylist() == list(range(195, 300))
-    assert superseded_ids(site) == list(range(100, 195))
-    assert site.warned("day=1/", "superseded/")
-    site.run(force=True, output={"rescore": "all"})
-    assert superseded_ids(site) == list(range(100, 195))
-
-
-def test_under_new_a_folder_that_expires_file_by_file_loses_no_history(site):
-    add_day(site, 1, "a.parquet", range(50)), add_day(site, 1, "b.parquet", range(50, 100))
-    add_day(site, 2)
-    keys = NEW | {"train": {"where": "day = 2"}}
-    site.run(**keys)
-    (site.input / "day=1/a.parquet").unlink()
-    assert site.result(**keys)["id"].to_pylist() == list(range(150, 300))
-    assert superseded_ids(site) == list(range(100, 150))
-
-
-@pytest.mark.parametrize("sizes", [(50, 50), (20, 80)])
-def test_under_new_a_rolling_folder_loses_no_history(site, sizes):
-    add_day(site, 1, "a.parquet", range(sizes[0]))
-    site.run(**NEW)
-    (site.input / "day=1/a.parquet").unlink()
-    add_day(site, 1, "b.parquet", range(sizes[0], 100))
-    assert superseded_ids(site) == []
-    kept = site.result(**NEW)["id"].to_pylist()
-    assert superseded_ids(site) + kept == list(range(100, 200))
-
-
-def test_under_new_a_file_that_grows_leaves_no_copies(site):
-    for n_rows in (30, 60, 100):
-        add_day(site, 1, rows=range(n_rows))
-        assert len(site.result(**NEW)) == n_rows
-    assert superseded_ids(site) == []
-
-
-def test_under_new_a_file_may_grow_while_the_list_of_paths_does(site):
-    def rows(ids):
-        return table(gaussian(200)[ids], id=ids)
-
-    site.write(rows(range(30)), "north/a.parquet")
-    site.run(input=site.input / "north", **NEW)
-    site.write(rows(range(60)), "north/a.parquet")
-    site.write(rows(range(100, 150)), "south/a.parquet")
-    scores = site.result(input={"path": [str(site.input / n) for n in ("north", "south")]}, **NEW)
-    assert sorted(scores["id"].to_pylist()) == [*range(60), *range(100, 150)]
-
-
-def test_under_new_a_setting_does_not_rescore_csv_history(site):
-    site.write(table(gaussian(50), id=range(50)).to_pandas().to_csv(index=False), "d=1/a.csv")
-    site.run(**NEW)
-    site.result(features=["x", "y"], output={"rescore": "new", "keep": ["id"]})
-    assert work(site.summary) == (1, 0) and site.warned("other settings")
-
-
-def test_under_new_history_is_not_mixed_with_another_layout(site):
-    path = site.write(gaussian(50))
-    site.run(**NEW)
-    (site.input / "d=1").mkdir()
-    path.rename(site.input / "d=1/a.parquet")
-    site.refuses("other keys.*new `output`", **NEW)
-
-
 def test_one_of_two_files_of_one_name_is_missed(site):
     add_day(site, 1, "x/a.parquet"), add_day(site, 1, "y/a.parquet")
     site.run()
     (site.input / "day=1/y/a.parquet").unlink()
     site.refuses("input is gone")
-
-
-def test_under_new_a_fault_that_the_baseline_has_absorbed_stays_on_record(site):
-    add_day(site, 1)
-    site.write(table(gaussian(100, seed=2) + 9, id=range(200, 300)), "day=2/a.parquet")
-    keys = {"output": {"rescore": "new", "rows": "outliers"}}
-    assert site.run(train={"where": "day = 1"}, **keys)["outliers"] >= 100
-    site.write(table(gaussian(1) + 9, id=[300]), "day=2/late.parquet")
-    assert site.run(**keys)["outliers"] < 10
-    assert superseded_ids(site) == list(range(200, 300))
-
-
-def test_under_new_other_input_paths_neither_double_nor_lose_rows(site):
-    for month in range(3):
-        data = table(gaussian(100, seed=month), id=np.arange(100) + 100 * month)
-        site.write(data, f"{month}/a.parquet")
-    first, second, third = (str(site.input / str(month)) for month in range(3))
-    site.run(input=first, **NEW)
-    assert site.result(input={"path": [first, second]}, **NEW)["id"].to_pylist() == list(range(200))
-    assert site.result(input=second, **NEW)["id"].to_pylist() == list(range(200))
-    assert site.result(input=third, **NEW)["id"].to_pylist() == [*range(100), *range(200, 300)]
-    assert superseded_ids(site) == list(range(100, 200))
 
 
 def test_a_warning_about_a_skipped_file_comes_and_goes_with_it(site):
@@ -296,23 +157,6 @@ def test_a_fit_with_nothing_to_do_keeps_the_results_in_the_summary(site):
     add_day(site, 1)
     site.run()
     assert execute(mahalpipe.load_job(site.job()), "fit")["rows"]["scored"] == 100
-
-
-def test_check_counts_only_new_folders_under_new(site):
-    add_day(site, 1), add_day(site, 2)
-    site.run(**NEW)
-    add_day(site, 3)
-    assert check_job(mahalpipe.load_job(site.job(**NEW)))["files_to_score"] == 1
-
-
-def test_under_new_a_flat_folder_goes_file_by_file(site):
-    data = table(gaussian(420), id=range(420))
-    site.split(data[:400], 40)
-    site.run(output={"rescore": "new"})
-    (site.input / "part-000.parquet").unlink()
-    site.write(data[400:], "zz.parquet")
-    assert site.result(output={"rescore": "new"})["id"].to_pylist() == list(range(420))
-    assert site.summary["files"]["scored"] == 1
 
 
 @pytest.mark.parametrize(
@@ -343,17 +187,6 @@ def test_damaged_state_is_rebuilt(site, pattern, damage):
         if damage == "delete":
             path.unlink()
     assert site.result() == fresh(site)[1]
-
-
-@pytest.mark.parametrize("lost", ["_state/manifest.json", "_state"])
-def test_history_survives_the_loss_of_the_manifest(site, lost):
-    add_day(site, 1), add_day(site, 2)
-    site.run(output={"rescore": "new"})
-    shutil.rmtree(site.input / "day=1")
-    (shutil.rmtree if lost == "_state" else Path.unlink)(site.output / lost)
-    add_day(site, 3)
-    assert site.result(output={"rescore": "new"})["id"].to_pylist() == list(range(100, 400))
-    assert site.summary["files"]["scored"] == 1
 
 
 def test_a_file_that_changes_during_the_run_fails_it_by_name(site, monkeypatch):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
-from distributed import Client
+from distributed import Client, LocalCluster
 
 import mahalpipe
 from mahalpipe.engine import Demand, Engine, cluster
@@ -198,3 +198,24 @@ def test_dasks_own_callbacks_see_the_tasks(site):
     with Callback(posttask=lambda key, *_: finished.append(key)):
         site.run()
     assert len(finished) >= 8
+
+
+def test_an_adaptive_cluster_scales_up_from_nothing_and_sets_the_memory_limit(site):
+    site.split(table(gaussian(300)), 3)
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "600MB"}
+    with LocalCluster(n_workers=0, threads_per_worker=1, **options) as adaptive, Client(adaptive):
+        adaptive.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
+        assert len(site.result()) == 300
+        site.write(gaussian(50, 2000), folder="wide")
+        site.refuses(
+            "a worker can spare 480 MB", input=site.root / "wide", output=site.root / "other"
+        )
+
+
+def test_a_worker_that_joins_later_is_checked_too(site, monkeypatch):
+    site.write(gaussian(10))
+    monkeypatch.setattr(cluster, "check_workers", lambda *_: None)
+    monkeypatch.setattr(cluster, "VERSION", "0.0.1")
+    address = f"tcp://127.0.0.1:{(port := free_port())}"
+    with dask_scheduler(port), dask_worker(address):
+        site.refuses("Worker .* this run has 0.0.1", engine={"scheduler": address})

@@ -62,13 +62,11 @@ def tally(at):
     priorities = (DRAWS[at, None] + np.arange(20)).ravel()
     priorities = np.sort(priorities)[:SAMPLE_ROWS]
     leaders = farthest([{"mahalanobis": ROWS[row, 0]} for row in at], 20)
-    checksum = sum(2**63 + int(row) for row in at) % 2**64
     return Tally(
         *[counts] * 5,
         PValueCounts.from_p_values(0.3, DRAWS[at], 3),
         np.tile(priorities, (6, 1)),
         leaders,
-        checksum,
     )
 
 

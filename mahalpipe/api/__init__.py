@@ -17,8 +17,10 @@ def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> 
 
     `job` is a path, a dict or a Job. Each override is `key.path=value`, as for `--set`.
     """
-    from mahalpipe.pipeline.stages import execute
+    from mahalpipe.pipeline.stages import delivered, execute
 
-    summary = execute(load_job(job, overrides), "run", force)
+    loaded = load_job(job, overrides)
+    summary = execute(loaded, "run", force)
     warn_of(summary["warnings"])
+    delivered(loaded, summary)
     return summary

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.api import frames
-from mahalpipe.api.inputs import opened
+from mahalpipe.api.inputs import with_dataset
 from mahalpipe.engine import Engine
 from mahalpipe.engine.passes import Parts, run_pass
-from mahalpipe.errors import UserError
+from mahalpipe.errors import UserError, warn_of
 from mahalpipe.fitting.rows import Passes, TrainingRows
 from mahalpipe.fitting.training import Training
 from mahalpipe.job import Settings
@@ -28,16 +28,22 @@ from mahalpipe.stats.arrays import Ints
 
 
 def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[str] | None) -> Any:
-    with opened(data, job, job.input, model, names) as (dataset, engine):
-        catalog = dataset.catalog
-        keep = output_columns.carried_names(catalog, job.output, model.spec)
-        # Files must be read for their columns; a table in memory has them already.
-        read = keep + catalog.partition_columns if is_path(data) else []
-        carried = output_columns.carried_schema(catalog, read)
-        model = _recognising(model, dataset, engine)
-        scorer = Scorer.make(job, model, dataset, read).with_cutoff(engine, dataset)
-        step = partial(_score_batch, scorer, job.output, carried)
-        found = run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes)
+    return with_dataset(partial(_scored, data, job, model), data, job, job.input, model, names)
+
+
+def _scored(
+    data: Any, job: Settings, model: FittedModel, dataset: Dataset[Unit], engine: Engine
+) -> Any:
+    catalog = dataset.catalog
+    keep = output_columns.carried_names(catalog, job.output, model.spec)
+    # Files must be read for their columns; a table in memory has them already.
+    read = keep + catalog.partition_columns if is_path(data) else []
+    carried = output_columns.carried_schema(catalog, read)
+    model = _recognising(model, dataset, engine)
+    scorer = Scorer.make(job, model, dataset, read).with_cutoff(engine, dataset)
+    step = partial(_score_batch, scorer, job.output, carried)
+    found = run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes)
+    warn_of(dataset.warnings)
     parts = found.items if found else ()
     if parts:
         scores = pa.Table.from_batches([part.scores for part in parts])

@@ -2,8 +2,8 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from mahalpipe.errors import JobError
 from mahalpipe.job import Settings, Source, settings_from
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.pipeline.failures import explained
+from mahalpipe.sources.bad_files import without_bad_files
 from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.open import Opener, is_path
@@ -57,14 +58,15 @@ def settings_for(data: Any, sections: Mapping[str, Any]) -> Settings:
     return settings
 
 
-@contextmanager
-def opened(
+def with_dataset(
+    work: Callable[[Dataset[Unit], Engine], T],
     data: Any,
     job: Settings,
     source: Source,
     saved: FittedModel | None,
     array_names: Sequence[str] | None,
-) -> Iterator[tuple[Dataset[Unit], Engine]]:
+) -> T:
+    """What `work` makes of the opened data, on a started engine."""
     with explained(job), ExitStack() as stack:
         settings = job.engine
         scratch = ""
@@ -76,4 +78,8 @@ def opened(
         engine = stack.enter_context(Engine(settings))
         opener = Opener(CsvCopies(engine, Cache(Store(), f"{scratch}/csv"), csv_needs(job, saved)))
         section = "input" if source is job.input else "train"
-        yield opener.open(data, source, section, array_names), engine
+
+        def attempt() -> T:
+            return work(opener.open(data, source, section, array_names), engine)
+
+        return without_bad_files(attempt, opener.bad_files)

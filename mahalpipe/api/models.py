@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from mahalpipe.api.in_memory import score_table
-from mahalpipe.api.inputs import Section, explaining_keywords, opened, settings_for
+from mahalpipe.api.inputs import Section, explaining_keywords, settings_for, with_dataset
 from mahalpipe.api.order import require_one_order
 from mahalpipe.encoding import plain
+from mahalpipe.engine import Engine
 from mahalpipe.errors import JobError, warn_of
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.models import fit_model
@@ -26,8 +27,10 @@ from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report.summary import describe_model
 from mahalpipe.report.text import left_out_text
 from mahalpipe.scoring import columns as output_columns
+from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.memory import kind_of
 from mahalpipe.sources.open import is_path
+from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.storage import is_url, store_for
 
@@ -151,9 +154,12 @@ class Model:
         job, model = self._job(data, input=input, engine=engine)
         if not model.spec.holdout:
             raise JobError("This model has no holdout. Fit it with `classify.holdout`.")
-        with opened(data, job, job.input, model, self._names_for(data)) as (dataset, started):
+
+        def evaluate(dataset: Dataset[Unit], started: Engine) -> dict[str, Any] | None:
             rows = TrainingRows.make(dataset, model.features, model.spec, refuse_missing=False)
             return evaluate_on(rows, started, model)
+
+        return with_dataset(evaluate, data, job, job.input, model, self._names_for(data))
 
     def _job(self, data: Any, **sections: Any) -> tuple[Settings, FittedModel]:
         """The job that a call amounts to, and the model as that job scores with it."""
@@ -224,8 +230,11 @@ def fit(
         names = names or _names_from_features(job, np.shape(data)[-1] if np.ndim(data) else 0)
     elif names:
         raise JobError("`columns` names the columns of an array. Choose a table's with `features`.")
-    with opened(data, job, job.training, None, names) as (dataset, started):
-        fitted = fit_model(FitPlan.make(job, dataset), started)
+
+    def fit_on(dataset: Dataset[Unit], started: Engine) -> FittedModel:
+        return fit_model(FitPlan.make(job, dataset), started)
+
+    fitted = with_dataset(fit_on, data, job, job.training, None, names)
     if names and names != fitted.feature_names:
         fitted = replace(fitted, provenance=replace(fitted.provenance, array_columns=names))
     if model and job.model.mean is not None:

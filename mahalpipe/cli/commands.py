@@ -1,12 +1,10 @@
 """The commands. Each imports what it needs when it runs, so that the others start at once."""
 
 import json
-import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -37,7 +35,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", help="Print only errors and aler
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show tracebacks.")]
 Force = Annotated[bool, typer.Option("--force", help="Redo everything.")]
 Prefect = Annotated[
-    bool, typer.Option("--prefect", help="Run as a Prefect flow, as when PREFECT_API_URL is set.")
+    bool, typer.Option("--prefect", help="Run as a Prefect flow, as when Prefect has a server set.")
 ]
 
 
@@ -83,7 +81,7 @@ def _reported(verbose: bool) -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _print(result: display.Result, as_json: bool, lines: Callable[[Any], Iterator[str]]) -> None:
+def _print(result: Any, as_json: bool, lines: Callable[[Any], Iterator[str]]) -> None:
     display.say(json.dumps(result, indent=1) if as_json else "\n".join(lines(result)))
 
 
@@ -99,25 +97,26 @@ def _add_pass_command(mode: Any, description: str) -> None:
         prefect: Prefect = False,
     ) -> None:
         with _reported(verbose):
-            from mahalpipe.cli.progress import terminal_progress
+            from mahalpipe.cli.running import run_job
             from mahalpipe.job import load_job
-            from mahalpipe.pipeline.stages import execute
+            from mahalpipe.pipeline.stages import delivered
 
             loaded = load_job(job, overrides or ())
-            with terminal_progress(quiet) as progress:
-                if prefect or os.environ.get("PREFECT_API_URL"):
-                    if not verbose:  # the server gets the logs; the terminal gets the result
-                        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-                    from mahalpipe.flows.jobs import FLOWS, shown_by
-
-                    with shown_by(progress):
-                        summary = FLOWS[mode](str(Path(job).absolute()), force, overrides or [])
-                else:
-                    summary = execute(loaded, mode, force, progress)
+            summary, delivers = run_job(
+                loaded,
+                mode,
+                overrides or [],
+                force=force,
+                prefect=prefect,
+                quiet=quiet,
+                verbose=verbose,
+            )
         if as_json or not quiet:
             _print(summary, as_json, display.summary_lines)
         for line in display.notices(summary, quiet):
             display.warn(line)
+        if delivers:
+            delivered(loaded, summary)
         raise typer.Exit(3 if summary["alerts"] else 0)
 
 
@@ -166,6 +165,19 @@ def serve(
         from mahalpipe.flows.serving import serve_jobs
 
         serve_jobs(jobs, display.warn)
+
+
+@app.command()
+def alerts(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="An output folder, or its job.")],
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """List every alert that has been raised, newest first."""
+    with _reported(verbose):
+        from mahalpipe.pipeline.alerting import listed_alerts
+
+        _print(listed_alerts(output), as_json, display.alert_lines)
 
 
 @app.command()

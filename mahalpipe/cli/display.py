@@ -66,7 +66,15 @@ def notices(summary: Result, quiet: bool) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in summary["warnings"] if not quiet)
     yield from (f"Alert: {text.alert_text(alert)}" for alert in summary["alerts"][-_TABLE_ROWS:])
     if len(summary["alerts"]) > _TABLE_ROWS:
-        yield f"Alert: {len(summary['alerts']) - _TABLE_ROWS:,} more are in summary.json."
+        yield f"Alert: {len(summary['alerts']) - _TABLE_ROWS:,} more: see `mahalpipe alerts`."
+
+
+def alert_lines(alerts: Sequence[Result]) -> Iterator[str]:
+    for alert in alerts:
+        raised = alert["raised"][:16].replace("T", " ")
+        yield f"{alert['id']}  {raised} UTC  {text.alert_text(alert)}"
+    if not alerts:
+        yield "No alerts."
 
 
 def check_lines(found: Result) -> Iterator[str]:

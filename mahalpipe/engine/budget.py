@@ -4,13 +4,14 @@ The terms are upper estimates, and `tests/test_memory.py` measures their sums.
 """
 
 from dataclasses import dataclass
-from functools import cache
 
+from mahalpipe.engine.machine import available_bytes
 from mahalpipe.errors import JobError
 from mahalpipe.job.schema import EngineSettings
 from mahalpipe.sources.batches import Reader
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.files import parquet
+from mahalpipe.sources.files.footers import ParquetSource, is_within
 from mahalpipe.sources.units import FileUnit, Unit
 from mahalpipe.stats.arrays import TILE_ROWS
 
@@ -25,12 +26,16 @@ SWEEPING_COPIES = 6
 SCORING_COPIES = 4
 _STRATUM_OVERHEAD_BYTES = 400  # its values as Python objects
 
+_NAME_COPIES = 12  # as read, as Python objects, and in the model's document
+_FOOTER_EXPANSION = 10  # from its bytes to the objects that describe each column chunk
+_PAGE_ROWS = 1024  # a writer may put this many in a page, however long they are
+_PAGE_COPIES = 3  # as read, decompressed and decoded
 _BYTES_PER_RANKED_ROW = 160  # under `top`, through the merges that wait on each other
 _WORKING_COLUMNS = 4  # of a batch: distances, p-values, codes and flags
 _COPIES_OF_ADDED_COLUMN = 2  # as computed, and as encoded
 _TILE_COPIES = 3  # centred, whitened and packed
 _UNIT_MATRICES = 6  # a batch's products, and the sums that they join
-_TEXT_BATCHES = 7  # as read, joined, filtered and encoded
+_TEXT_BATCHES = 5  # as read, joined, filtered and encoded
 _TEXT_EXPANSION = 4  # of a row group's stored size, once dictionaries are undone
 
 _SAMPLE_COPIES = 3  # while two halves are merged, or blocks of it are refitted
@@ -64,10 +69,13 @@ class Budget:
     """The memory that a run may use."""
 
     settings: EngineSettings
+    worker_bytes: int | None = None  # the least that a cluster's workers are allowed
 
     @property
     def limit_bytes(self) -> int:
-        return self.settings.memory_bytes or int(_SHARE_OF_MACHINE * _machine_bytes())
+        return self.settings.memory_bytes or int(
+            _SHARE_OF_MACHINE * (self.worker_bytes or available_bytes())
+        )
 
     def allot(self, demand: Demand, wanted: int) -> Allotment:
         """As many of the `wanted` units at once as fit. Raises unless one does."""
@@ -82,31 +90,35 @@ class Budget:
         at_once = min(fitting, wanted)
         return Allotment(at_once, fixed_bytes + at_once * each_bytes)
 
-    def most_strata(self, n_features: int, unit_bytes: int) -> int:
-        """How many groups or classes a fit can hold."""
-        spare_bytes = self.limit_bytes - PROCESS_BYTES - unit_bytes
-        return max(spare_bytes // strata_bytes(1, n_features, FITTING_COPIES), 1)
+    def spare_bytes(self, unit_bytes: int) -> int:
+        """What is left for the groups or classes of a fit, beside one unit."""
+        return self.limit_bytes - PROCESS_BYTES - unit_bytes
+
+    def require_footer(self, path: str, n_bytes: int) -> None:
+        if (needed_bytes := PROCESS_BYTES + _FOOTER_EXPANSION * n_bytes) > self.limit_bytes:
+            raise JobError(
+                f"The footer of {path} takes about {needed_bytes / 1e6:,.0f} MB to read, but "
+                f"{self._limit_text}, or rewrite the file with fewer, larger row groups."
+            )
+
+    @property
+    def _limit_text(self) -> str:
+        if self.settings.memory:
+            return f"`engine.memory` is {self.settings.memory}. Raise it"
+        owner = "a worker" if self.worker_bytes else "this machine or container"
+        return f"{owner} can spare {self.limit_bytes / 1e6:,.0f} MB. Use a larger one"
 
     def _too_little(self, needed_bytes: int) -> JobError:
-        limit = f"`engine.memory` is {self.settings.memory}. Raise it"
-        if self.settings.memory is None:
-            limit = f"this machine can spare {self.limit_bytes / 1e6:,.0f} MB. Use a larger one"
         return JobError(
             f"With one unit at a time, this job needs about {needed_bytes / 1e6:,.0f} MB, but "
-            f"{limit}, or use fewer features, groups or carried columns."
+            f"{self._limit_text}, or use fewer features, groups or carried columns."
         )
 
 
-@cache
-def _machine_bytes() -> int:
-    import psutil
-
-    return int(psutil.virtual_memory().total)
-
-
-def strata_bytes(n_strata: int, n_features: int, copies: int) -> int:
+def strata_bytes(n_strata: int, n_features: int, copies: int, name_bytes: int = 0) -> int:
+    """`name_bytes` is the length of all their values as text."""
     matrix_bytes = FLOAT_BYTES * n_features * (n_features + 1)
-    return n_strata * (copies * matrix_bytes + _STRATUM_OVERHEAD_BYTES)
+    return n_strata * (copies * matrix_bytes + _STRATUM_OVERHEAD_BYTES) + _NAME_COPIES * name_bytes
 
 
 def ranking_bytes(n_ranked: int) -> int:
@@ -149,7 +161,18 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
     text_bytes = 0
     if request.unsized:
         text_bytes = min(_TEXT_BATCHES * parquet.BATCH_BYTES, _TEXT_EXPANSION * group_bytes)
-    return decoding_bytes + fetched_bytes + batch_bytes + tile_bytes + matrix_bytes + text_bytes
+    file_bytes = max((_file_bytes(source, request) for source in sources), default=0)
+    reading_bytes = file_bytes + decoding_bytes + fetched_bytes + text_bytes
+    return reading_bytes + batch_bytes + tile_bytes + matrix_bytes
+
+
+def _file_bytes(source: ParquetSource, request: parquet.ReadRequest) -> int:
+    """What an open file holds: its footer, and a page of each column with very long values."""
+    page_bytes = 0
+    if source.bulky_columns:
+        row_bytes = sum(n for path, n in source.bulky_columns if is_within(path, request.columns))
+        page_bytes = row_bytes * min(max(source.row_groups)[0], _PAGE_ROWS)
+    return _FOOTER_EXPANSION * source.footer_bytes + _PAGE_COPIES * page_bytes
 
 
 def _decoding_bytes(group_rows: int, batch_rows: int, request: parquet.ReadRequest) -> int:

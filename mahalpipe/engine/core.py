@@ -30,6 +30,7 @@ class Engine:
         self.progress = progress or Progress()
         self.budget = Budget(settings)
         self._remote = False  # whether units wait on a network
+        self._paths: list[tuple[Store, str]] = []  # that workers must see
         self._client: Any = None
         self._processes: Any = None
         self._exit = ExitStack()
@@ -62,7 +63,11 @@ class Engine:
         if self._client is not None:
             from mahalpipe.engine.cluster import check_workers
 
-            check_workers(self._client, paths)
+            self._paths += paths
+            self.budget = Budget(self.settings, check_workers(self._client, paths))
+
+    def require_footer(self, path: str, n_bytes: int) -> None:
+        self.budget.require_footer(path, n_bytes)
 
     def allot(self, n_units: int, demand: Demand) -> Allotment:
         """How many units of a pass run at once, by the cores and then by the memory."""
@@ -123,7 +128,12 @@ class Engine:
         if self._client is not None:
             from mahalpipe.engine import cluster
 
-            graph = build_graph(units, rows, cluster.OnWorker(summarise, at_once), merge)
+            graph = build_graph(
+                units,
+                rows,
+                cluster.OnWorker(summarise, at_once, cluster.Needs.here(self._paths)),
+                merge,
+            )
             return cluster.run_on_cluster(self._client, graph, finished)
         graph = build_graph(units, rows, summarise, merge)
         if self.in_process:

@@ -129,7 +129,7 @@ def _of_new_rows(fit: Measurer, rows: Sample) -> Reference:
 
 
 def _follows_order(sample: Sample, gaussians: Gaussians) -> bool:
-    """Whether neighbouring rows of a stratum are alike, as in a time series or a sorted table."""
+    """Whether neighbouring rows of a stratum are alike, as in a time series."""
     step = -(-len(sample) // _ORDER_ROWS)
     if len(gaussians.mean) == 1:  # runs of neighbours, from all over
         rows = np.flatnonzero(np.arange(len(sample)) // 64 % step == 0)
@@ -148,7 +148,8 @@ def _follows_order(sample: Sample, gaussians: Gaussians) -> bool:
         np.median(np.abs(standard), axis=1, keepdims=True) * 1.5
         + 0.1 * standard.std(axis=1, keepdims=True),
     )
-    return len(rows) > 10 and reference.follows_order(standard, codes[1:] == codes[:-1])
+    alike = len(rows) > 10 and reference.follows_order(standard, codes[1:] == codes[:-1])
+    return alike and not reference.is_sorted_by_value(sample.values.take(rows, axis=1))
 
 
 def _flatters_itself(rows: Cleaned, fit: Measurer, scores: Scores) -> bool:

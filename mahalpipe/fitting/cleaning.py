@@ -22,6 +22,7 @@ from mahalpipe.stats.arrays import (
     squared_lengths,
 )
 from mahalpipe.stats.factor import Factor
+from mahalpipe.stats.no_data import no_data_codes
 
 _JUDGED_FROM_ROWS = 30  # of a stratum in the sample; with fewer, its own rows are drawn
 _DRAWN_ROWS = 200
@@ -74,14 +75,9 @@ def cleaned(training: Training) -> Cleaned:
 
 
 def _no_data_codes(training: Training) -> dict[str, list[float]]:
-    values = training.sample.values
-    if not values.size:
-        return {}
-    extremes = (np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1))
-    repeats = np.maximum(*(np.count_nonzero(values == each[:, None], axis=1) for each in extremes))
-    suspects = np.flatnonzero((repeats > 1) | ~np.isfinite(extremes).all(axis=0))
-    found = {training.feature_names[place]: wild.no_data_codes(values[place]) for place in suspects}
-    return {name: codes for name, codes in found.items() if codes}
+    sample = training.sample
+    found = no_data_codes(sample.values, sample.codes, training.strata.kind == "classes")
+    return {name: codes for name, codes in zip(training.feature_names, found, strict=True) if codes}
 
 
 def _amended(

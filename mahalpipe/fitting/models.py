@@ -139,8 +139,8 @@ def _warnings(
         )
     if training.unseen_features.any():
         yield (
-            f"No training row has {training.listed_features(training.unseen_features)}, so rows "
-            "are judged by their other features."
+            f"Too few training rows have {training.listed_features(training.unseen_features)}, so "
+            "rows are judged by their other features."
         )
     if spared := training.rows.selector.never_held_out:
         yield f"These classes are too small to have rows held out: {listed(spared)}."

@@ -112,8 +112,8 @@ class Passes:
 
     def _surveyor(self, rows: TrainingRows, rate: float) -> Surveyor:
         n_features = len(rows.reader.features)
-        fitting = self.engine.budget.most_strata(n_features, rows.unit_bytes)
-        limit = StrataLimit(rows.selector.division, n_features, fitting)
+        spare_bytes = self.engine.budget.spare_bytes(rows.unit_bytes)
+        limit = StrataLimit(rows.selector.division, n_features, spare_bytes)
         reader = passes.tuned(rows.reader, self.engine, len(rows.dataset.units))
         key = digest(rows.key, self.seed) if self.cache else ""
         return Surveyor(reader, rows.selector, limit, self.seed, min(rate, 1.0), self.cache, key)

@@ -1,16 +1,16 @@
 """Pass 1: the moments of every stratum and a sample of the rows, cached per unit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import TRANSIENT, digest
-from mahalpipe.engine import passes
+from mahalpipe.engine import budget, passes
 from mahalpipe.errors import DataError, listed
 from mahalpipe.fitting.sample import HEADROOM, Sample
-from mahalpipe.model.strata import Division, Stratum
+from mahalpipe.model.strata import Division, Stratum, name_bytes
 from mahalpipe.sources.batches import Batch, Reader
 from mahalpipe.sources.selection import Candidates, Selector, both, missing_value
 from mahalpipe.sources.units import FileUnit, Unit
@@ -92,17 +92,22 @@ class StrataLimit:
 
     division: Division
     n_features: int
-    fitting: int  # as many as memory holds
+    spare_bytes: int  # of memory, for them all
 
-    def check(self, n_strata: int) -> None:
+    def check(self, strata: Collection[Stratum]) -> None:
+        n_strata = len(strata)
+        if n_strata < 2:
+            return
         stated = MAX_STRATA[self.division.kind]
-        if n_strata <= min(stated, self.fitting):
+        needed = budget.strata_bytes(
+            n_strata, self.n_features, budget.FITTING_COPIES, name_bytes(strata)
+        )
+        fitting = max(n_strata * self.spare_bytes // needed, 1)
+        if n_strata <= min(stated, fitting):
             return
         limit = f"the limit is {stated:,}"
-        if self.fitting < stated:
-            limit = (
-                f"memory holds {self.fitting:,} with {self.n_features} features (`engine.memory`)"
-            )
+        if fitting < stated:
+            limit = f"memory (`engine.memory`) holds {fitting:,} with {self.n_features} features"
         raise DataError(
             f"`{self.division.setting}` ({listed(self.division.columns)}) gives at least "
             f"{n_strata:,} {self.division.kind}, and {limit}. Check that it is not an id or a "
@@ -111,7 +116,7 @@ class StrataLimit:
 
     def merge(self, earlier: Survey | None, later: Survey | None) -> Survey | None:
         if earlier and later and earlier.strata != later.strata:
-            self.check(len({*earlier.strata, *later.strata}))
+            self.check({*earlier.strata, *later.strata})
         return passes.merge(earlier, later)
 
 
@@ -133,7 +138,7 @@ class Surveyor:
         if self.cache is None or not isinstance(unit, FileUnit):
             return self._read(unit)
         if survey := self.cached(unit) or (self.unaffected and self.unaffected(unit)):
-            self.limit.check(len(survey.strata))
+            self.limit.check(survey.strata)
             rate = self._drawing_rate(unit.n_rows, survey.n_eligible)
             return replace(survey, sample=survey.sample.thinned(rate))
         survey = self._read(unit)
@@ -160,7 +165,7 @@ class Surveyor:
     def _survey_batch(self, batch: Batch) -> Survey:
         candidates = self.selector.candidates(batch)
         n_strata = len(candidates.strata)
-        self.limit.check(n_strata)
+        self.limit.check(candidates.strata)
         n_missing = np.zeros(len(candidates.columns), int)
         n_gapped: Floats = np.zeros(n_strata)
         # Most batches have no gaps, and any gap shows in the moments, so look only then.

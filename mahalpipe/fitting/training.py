@@ -33,6 +33,7 @@ from mahalpipe.stats.moments import Moments
 S = TypeVar("S", bound=Mergeable)
 
 _FEWEST_ROWS_OF_A_CLASS = 2
+_FEWEST_READINGS = 30  # of a feature that nearly all rows lack
 
 
 class Draw(NamedTuple):
@@ -157,10 +158,13 @@ class Training:
 
     @cached_property
     def unseen_features(self) -> Mask:
-        """Those that no training row has."""
-        return np.asarray(
-            ~np.isfinite(self.sample.values).any(axis=1) & (not self.survey.n_complete)
-        )
+        """Those that no training row has, or too few to tell how they vary."""
+        n_features, n_rows = self.sample.values.shape
+        fewest = min(max(_FEWEST_READINGS, 3 * n_features), max(n_rows // 20, 1))
+        if self.survey.n_complete >= fewest:
+            return np.zeros(n_features, bool)
+        rare = np.isfinite(self.sample.values).sum(axis=1) < fewest
+        return np.asarray(rare & ~rare.all())
 
     @property
     @np.errstate(all="ignore")

@@ -1,30 +1,36 @@
 """The flows that run a job, with retries for transient failures."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from prefect import Flow, get_run_logger
-from prefect.artifacts import create_markdown_artifact
-from prefect.events import emit_event
 from prefect.utilities.annotations import opaque
 
 from mahalpipe.engine import Progress
-from mahalpipe.errors import InputChangedError
+from mahalpipe.errors import InputChangedError, MahalpipeError
 from mahalpipe.flows import tasks
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.schema import DEFAULT_RETRIES
 from mahalpipe.pipeline.plan import Mode
-from mahalpipe.report import text
 from mahalpipe.report.summary import RunSummary
-
-ALERT_EVENT = "mahalpipe.alert"
+from mahalpipe.sources.bad_files import without_bad_files
 
 _MAY_BE_SECRET = re.compile(r"storage_options|://\S*[@?]")
-_terminal: ContextVar[Progress | None] = ContextVar("terminal", default=None)
+
+
+@dataclass
+class _Terminal:
+    """What the command line shares with the flow that it starts."""
+
+    progress: Progress
+    outcome: RunSummary | MahalpipeError | None = None
+
+
+_terminal: ContextVar[_Terminal | None] = ContextVar("terminal", default=None)
 
 
 class _DiscreetFlow(Flow[..., Any]):
@@ -65,64 +71,56 @@ def score_job(job: str | Path, force: bool = False, overrides: Sequence[str] = (
 FLOWS = {"run": run_job, "fit": fit_job, "score": score_job}
 
 
-@contextmanager
-def shown_by(terminal: Progress) -> Iterator[None]:
-    """Flows that run in this block also show their progress there."""
+def run_from_terminal(
+    mode: Mode, job: str, force: bool, overrides: Sequence[str], progress: Progress
+) -> RunSummary | None:
+    """The run's own result or error, whatever Prefect makes of recording it. None if Prefect
+    failed before the run had either."""
+    terminal = _Terminal(progress)
     token = _terminal.set(terminal)
     try:
-        yield
+        FLOWS[mode](job, force, overrides)
+    except MahalpipeError:
+        raise
+    except Exception:
+        if isinstance(terminal.outcome, MahalpipeError):
+            raise terminal.outcome from None
     finally:
         _terminal.reset(token)
+    return cast(RunSummary | None, terminal.outcome)
 
 
 def _execute(job: Job, mode: Mode, force: bool) -> RunSummary:
-    retries = job.schedule.retries if job.schedule else DEFAULT_RETRIES
-    for retries_left in range(retries, -1, -1):
-        try:
-            summary = _run_stages(job, mode, force, retries)
-            break
-        except InputChangedError as error:  # no task can mend this: the plan itself is out of date
-            if not retries_left:
-                raise
-            get_run_logger().warning("Planning again: %s", error)
-    _announce(job, summary)
+    terminal = _terminal.get() or _Terminal(Progress())
+    try:
+        terminal.outcome = summary = _replanning(job, mode, force, terminal.progress)
+    except MahalpipeError as error:
+        terminal.outcome = error
+        raise
     return summary
 
 
-def _run_stages(job: Job, mode: Mode, force: bool, retries: int) -> RunSummary:
+def _replanning(job: Job, mode: Mode, force: bool, progress: Progress) -> RunSummary:
+    retries = job.schedule.retries if job.schedule else DEFAULT_RETRIES
+    for _ in range(retries):
+        try:
+            return _run_stages(job, mode, force, retries, progress)
+        except InputChangedError as error:  # no task can mend this: the plan itself is out of date
+            get_run_logger().warning("Planning again: %s", error)
+    return _run_stages(job, mode, force, retries, progress)
+
+
+def _run_stages(job: Job, mode: Mode, force: bool, retries: int, progress: Progress) -> RunSummary:
     def run(stage: Any, *arguments: Any, **keywords: Any) -> Any:
         options = {"retries": retries, "retry_delay_seconds": tasks.RETRY_SECONDS}
         # Otherwise Prefect would search every unit of the plan for futures.
         return stage.with_options(**options)(*map(opaque, arguments), **keywords)
 
-    with tasks.one_workspace(job, _terminal.get()):
+    def attempt() -> RunSummary:
         plan = run(tasks.plan, job, force, mode=mode)
         model = run(tasks.fit, plan)
         staged = run(tasks.score, plan, model) if plan.input else None
         return run(tasks.publish, plan, model, staged)
 
-
-def _announce(job: Job, summary: RunSummary) -> None:
-    logger = get_run_logger()
-    slug = re.sub(r"[^a-z0-9]+", "-", job.name.lower()).strip("-")
-    lines = [f"{name:<10}{value}" for name, value in text.summary_facts(summary)]
-    notices = [f"Warning: {warning}" for warning in summary["warnings"]]
-    notices += [f"Alert: {text.alert_text(alert)}" for alert in summary["alerts"][-100:]]
-    logger.info("%s", "\n".join(lines))
-    for notice in notices:
-        logger.warning("%s", notice)
-    # As an indented block, so that no name from the data is read as Markdown.
-    block = "\n".join(f"    {line}" for line in "\n".join(lines + notices).splitlines())
-    create_markdown_artifact(
-        f"### Summary\n\n{block}\n", f"mahalpipe-{slug or 'job'}"[:100], "Summary"
-    )
-    if summary["alerts"]:
-        emit_event(
-            ALERT_EVENT,
-            {"prefect.resource.id": f"mahalpipe.job.{job.name}", "prefect.resource.name": job.name},
-            payload={
-                "count": len(summary["alerts"]),
-                "alerts": summary["alerts"][-100:],
-                "output": summary["output"],
-            },
-        )
+    with tasks.one_workspace(job, progress) as workspace:
+        return without_bad_files(attempt, workspace.bad_files)

@@ -6,6 +6,7 @@ from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from mahalpipe.engine.progress import LoggedProgress, Progress
+from mahalpipe.flows.announcing import bookkeeping
 
 
 class PrefectProgress(LoggedProgress):
@@ -16,7 +17,9 @@ class PrefectProgress(LoggedProgress):
         self._terminal = terminal
 
     def start(self, title: str, total_rows: int) -> None:
-        self._artifact: Any = create_progress_artifact(0.0, description=title)
+        self._artifact: Any = None
+        with bookkeeping("show progress"):
+            self._artifact = create_progress_artifact(0.0, description=title)
         super().start(title, total_rows)
         self._terminal.start(title, total_rows)
 
@@ -30,6 +33,12 @@ class PrefectProgress(LoggedProgress):
 
     def report(self, text: str) -> None:
         super().report(text)
-        update_progress_artifact(
-            self._artifact, 100.0 * self.done / self.total if self.total else 100.0
-        )
+        # After one failure it is left alone, since each may cost a series of retries.
+        artifact = self._artifact
+        self._artifact = None
+        if artifact:
+            with bookkeeping("show progress"):
+                update_progress_artifact(
+                    artifact, 100.0 * self.done / self.total if self.total else 100.0
+                )
+                self._artifact = artifact

@@ -7,10 +7,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from prefect import serve
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect import get_client, serve
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.objects import (
+    ConcurrencyLimitConfig,
+    ConcurrencyLimitStrategy,
+    StateType,
+)
 from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 
 from mahalpipe.errors import JobError
@@ -45,7 +51,23 @@ def serve_jobs(paths: Sequence[str], say: Callable[[str], None]) -> None:
             when = job.schedule and f"{job.schedule.cron} ({job.schedule.timezone})"
             say(f"Serving {job.name}: {when or 'no `schedule`, so start it from the UI'}")
         say(f"Prefect UI: {address}")
+        _close_abandoned_runs(names)
         serve(*deployments, print_starting_message=False)
+
+
+def _close_abandoned_runs(names: list[str]) -> None:
+    """A run that died with the last `serve` would keep its deployment's one slot for minutes.
+    Should it still be alive, it has the output's lock."""
+    unfinished = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(
+            flow_filter=FlowFilter.model_validate({"name": {"any_": [run_job.name]}}),
+            deployment_filter=DeploymentFilter.model_validate({"name": {"any_": names}}),
+            flow_run_filter=FlowRunFilter.model_validate({"state": {"type": {"any_": unfinished}}}),
+        ):
+            if not run.work_pool_name:
+                crashed: Any = Crashed(message="`mahalpipe serve` stopped during this run.")
+                client.set_flow_run_state(run.id, crashed, force=True)
 
 
 def deployment_for(job: Job) -> Any:

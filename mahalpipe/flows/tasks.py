@@ -15,6 +15,7 @@ from prefect.cache_policies import NO_CACHE
 from mahalpipe.api import Model
 from mahalpipe.engine import Progress
 from mahalpipe.errors import InputChangedError, UserError
+from mahalpipe.flows.announcing import announce
 from mahalpipe.flows.progress import PrefectProgress
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.loading import JobLike
@@ -85,6 +86,9 @@ def score(plan: RunPlan, model: Model) -> Staged:
 
 @_stage
 def publish(plan: RunPlan, model: Model, staged: Staged | None = None) -> RunSummary:
-    """Commit the model, and any staged scores with their summary and report."""
+    """Commit the model, and any staged scores with their summary and report, and send the
+    alerts."""
     with one_workspace(plan.job) as workspace:
-        return stages.publish(plan, model.fitted, staged, workspace)
+        summary = stages.publish(plan, model.fitted, staged, workspace)
+    announce(plan.job, summary)
+    return summary

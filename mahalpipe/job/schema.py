@@ -175,6 +175,9 @@ class Source(Section):
     null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
     window: Window | None = _key("Only the latest partitions")
     csv: Csv | None = _key("How to read CSV, where the file leaves it open")
+    on_bad_file: Literal["error", "skip"] | None = _key(
+        "For a file that cannot be read. Default: error"
+    )
     storage_options: StorageOptions | None = _storage_options()
 
     @property
@@ -359,7 +362,7 @@ class Settings(Section):
         """`train` with what it inherits from `input`."""
         if self.train is None:
             return self.input
-        inherited = ("path", "null_values", "csv", "storage_options")
+        inherited = ("path", "null_values", "csv", "on_bad_file", "storage_options")
         unset = [name for name in inherited if getattr(self.train, name) is None]
         return self.train.model_copy(update={name: getattr(self.input, name) for name in unset})
 

@@ -97,8 +97,8 @@ def measure(
 
 
 def without_no_data(model: FittedModel, columns: Columns) -> Columns:
-    """With gaps for the no-data codes that the fit found, if rows with gaps are scored."""
-    if not model.no_data or model.decision.missing != "partial":
+    """With gaps for the no-data codes that the fit found, unless a gap would stop the run."""
+    if not model.no_data or model.decision.missing == "error":
         return columns
     return masked(columns, [model.no_data.get(name, []) for name in model.feature_names])
 

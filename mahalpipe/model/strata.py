@@ -1,8 +1,9 @@
 """How a model divides rows: into groups, into classes, or not at all."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -84,3 +85,13 @@ class Strata(Division):
 
 def stratum_name(stratum: Stratum) -> str:
     return "/".join("(null)" if value is None else value for value in stratum)
+
+
+def name_bytes(strata: Collection[Stratum]) -> int:
+    """About the length of all their values, judged by the first few."""
+    few = list(islice(strata, 200))
+    return (
+        sum(len(value or "") for stratum in few for value in stratum)
+        * len(strata)
+        // max(len(few), 1)
+    )

@@ -57,35 +57,3 @@ def arrange(
     staying = {f"scores/{entry.path}" for entry in entries} | {source for source, _ in moves}
     old = (f"scores/{entry.path}" for entry in existing if entry.path)
     return Arrangement(entries, moves, [path for path in old if path not in staying])
-
-
-def irreplaceable(finished: Sequence[Entry], replaced: Sequence[Entry]) -> list[Entry]:
-    """The history that the new scores of the same folders or files do not make up for."""
-    successors: dict[str, list[Entry]] = {}
-    for entry in finished:
-        for scope in entry.scopes:
-            successors.setdefault(scope, []).append(entry)
-    by_scopes: dict[tuple[str, ...], list[Entry]] = {}
-    for entry in replaced:
-        by_scopes.setdefault(tuple(entry.scopes), []).append(entry)
-
-    current = {entry.key for entry in finished}
-    lost = []
-    for scopes, old in by_scopes.items():
-        if not _makes_up_for([new for scope in scopes for new in successors[scope]], old):
-            lost += [entry for entry in old if entry.path and entry.key not in current]
-    return lost
-
-
-def _makes_up_for(new: Sequence[Entry], old: Sequence[Entry]) -> bool:
-    def gain(name: str) -> int:
-        return sum(getattr(e, name) for e in new) - sum(getattr(e, name) for e in old)
-
-    if all(entry.scopes.items() <= old[0].scopes.items() for entry in new):
-        return True  # the very same files
-    same_rows = not gain("rows") and not gain("checksum") % 2**64
-    gone = Counter(n for e in old for n in e.files) - Counter(n for e in new for n in e.files)
-    grown = gain("rows") > 0 and not gone and new[0].origin == old[0].origin
-    # Ten more than half, so that the chance outliers of a quiet folder do not count.
-    absorbed = -gain("outliers") > sum(entry.outliers for entry in new) + 10
-    return (same_rows or grown) and not absorbed

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +12,17 @@ from typing import Any
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import seal, unseal
 from mahalpipe.errors import InputChangedError, JobError, RunError, UserError, listed
+from mahalpipe.output import inventory
 from mahalpipe.output.lock import locked
-from mahalpipe.output.manifest import Manifest, entry_in_footer
+from mahalpipe.output.manifest import Manifest
 from mahalpipe.storage import Stat, store_for
 
 MANIFEST = "_state/manifest.json"
 JOURNAL = "_state/journal.json"
 STAGING = "_state/staging"
 SUCCESS = "scores/_SUCCESS"
+COMMIT = "_COMMIT"  # absent while scores/ changes, and never the same twice
+_CLUTTER = {"thumbs.db", "desktop.ini", "lost+found"}
 _SUMMARY_KEYS = {"format_version", "model_id", "estimator", "rank", "files"}  # tell it for ours
 
 
@@ -39,6 +43,7 @@ class Contents:
     present: dict[str, Stat]  # the files that really are in scores/
     version: Stat | None  # of the manifest, which every commit replaces
     pending: bool = False  # a commit was interrupted, and this is what it will leave
+    reread: bool = False  # some files had to be checked, and will be again until the next commit
 
 
 class OutputFolder:
@@ -66,11 +71,17 @@ class OutputFolder:
         """The folder must be new, empty or ours. Reads only."""
         if self.store.stat(self.path):
             raise JobError(f"The output {self.path} is a file. Name a folder for `output`.")
-        others = [name for name in self.store.names(self.path) if not name.startswith(".")]
+        others = [
+            name
+            for name in self.store.names(self.path)
+            if not name.startswith(".") and name.lower() not in _CLUTTER
+        ]
         state = self.store.names(self.at("_state"))
         if not state or any(name.startswith("lock") for name in state):
             others = [name for name in others if name != "_state"]
-        if others and not ({"manifest.json", "journal.json"} & set(state) or self.summary()):
+        if not others or {"manifest.json", "journal.json"} & set(state) or self.summary():
+            return
+        if not any(map(inventory.is_score_file, self.store.walk(self.at("scores")))):
             raise self._foreign(sorted(others))
 
     def _foreign(self, names: list[str]) -> JobError:
@@ -103,26 +114,29 @@ class OutputFolder:
                 f"Cannot write the output {self.path}: {error}. Change `output`."
             ) from None
 
-    def contents(self) -> Contents:
-        """Reads only. Nothing but our own files may be in scores/."""
-        version = self.store.stat(self.at(MANIFEST))
-        if self.store.stat(self.at(JOURNAL)):
+    def contents(self, thorough: bool = False) -> Contents:
+        """Reads only. A score file is checked for damage if it has been written to since its
+        commit, or if `thorough`."""
+        store = self.store
+        version = store.stat(self.at(MANIFEST))
+        if store.stat(self.at(JOURNAL)):
             return self._contents_to_be(version)
-        manifest = Manifest.from_bytes(self.store.read(self.at(MANIFEST)), self.at(MANIFEST))
-        present = {
-            path: stat
-            for path, stat in self.store.walk(self.at("scores")).items()
-            if not path.rpartition("/")[2].startswith((".", "_"))
-        }
-        if manifest is None:
-            folder = self.at("scores")
-            found = [
-                entry_in_footer(self.store, folder, p, each.size) for p, each in present.items()
-            ]
-            manifest = Manifest([entry for entry in found if entry], ["report.html"])
+        folder = self.at("scores")
+        present = inventory.parquet_files(store, folder)
+        stored = Manifest.from_bytes(store.read(self.at(MANIFEST)), self.at(MANIFEST))
+        manifest = inventory.with_unlisted(
+            stored or Manifest([], ["report.html"]), store, folder, present
+        )
         if foreign := present.keys() - {entry.path for entry in manifest.entries}:
             raise self._foreign([f"scores/{path}" for path in sorted(foreign)])
-        return Contents(manifest, present, version)
+        suspects = set(present)
+        if manifest is stored and not thorough:
+            touched = store.changed_since(
+                self.at(MANIFEST), (f"{folder}/{path}" for path in present)
+            )
+            suspects = {path[len(folder) + 1 :] for path in touched}
+        manifest = inventory.with_damage_marked(manifest, store, folder, present, suspects)
+        return Contents(manifest, present, version, reread=bool(suspects))
 
     def _contents_to_be(self, version: Stat | None) -> Contents:
         data = self.store.read(self.at(f"{STAGING}/manifest.json")) or self.store.read(
@@ -152,26 +166,29 @@ class OutputFolder:
             moves.append((draft, name))
         complete = any(entry.path for entry in manifest.entries)
         journal = Journal(list(moves), deletions, complete)
+        self._flush([*(source for source, _ in moves if source.startswith(STAGING)), STAGING])
         self.store.write(self.at(JOURNAL), seal(journal, "journal"))
+        self._flush([JOURNAL, "_state", "."])
         self._replay(journal)
 
-    def finish_commit(self) -> bool:
-        """Completes a commit that was interrupted, and says whether there was one."""
+    def finish_commit(self) -> None:
+        """Completes any commit that was interrupted."""
         data = self.store.read(self.at(JOURNAL))
         if data is None:
-            return False
+            return
         if (journal := unseal(Journal, data, "journal")) is None:
             # Each score file says what it holds, so the manifest can be rebuilt from those.
-            for name in (SUCCESS, MANIFEST, JOURNAL):
+            for name in (COMMIT, SUCCESS, MANIFEST, JOURNAL):
                 self.store.delete(self.at(name))
-            return False
+            return
         self._replay(journal)
-        return True
 
     def _replay(self, journal: Journal) -> None:
         """Every step can be repeated: no file is both deleted and moved to, or moved on."""
         store = self.store
+        store.delete(self.at(COMMIT))
         store.delete(self.at(SUCCESS))
+        self._flush([".", "scores"])
         for name in journal.deletions:
             store.delete(self.at(name))
         for source, target in journal.moves:
@@ -188,12 +205,31 @@ class OutputFolder:
         vacated = (*journal.deletions, *(source for source, _ in journal.moves))
         for folder in {name.rpartition("/")[0] for name in vacated if name.startswith("scores/")}:
             store.prune(self.at(folder), self.at("scores"))
+        changed = (*vacated, *(target for _, target in journal.moves))
+        self._flush({folder for name in changed for folder in _folders_above(name)})
         if journal.complete:
             store.write(self.at(SUCCESS), b"")
+            store.write(self.at(COMMIT), f"{uuid.uuid4().hex}\n".encode())
         store.delete(self.at(JOURNAL))
+        self._flush([COMMIT, "_state", "scores", "."])
+
+    def _flush(self, names: Iterable[str]) -> None:
+        self.store.flush(map(self.at, names))
+
+    def clear_drafts(self) -> None:
+        """Removes what a killed run was writing of its copies of text files."""
+        self.tidy(
+            "csv", [name for name in self.store.names(self.at("_state/csv")) if name[0] != "."]
+        )
 
     def tidy(self, name: str, keep: Collection[str] = ()) -> None:
         """Empties a folder of `_state`, but for the files in `keep`."""
         folder = self.at(f"_state/{name}")
         for file in set(self.store.names(folder)).difference(keep):
             self.store.delete(f"{folder}/{file}")
+
+
+def _folders_above(name: str) -> Iterator[str]:
+    while name:
+        name = name.rpartition("/")[0]
+        yield name or "."

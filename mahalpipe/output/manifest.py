@@ -1,16 +1,12 @@
 """The list of what an output folder holds, and of the input that each score file came from."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from mahalpipe.encoding import plain, rebuilt, seal, unseal
 from mahalpipe.errors import DataError
-from mahalpipe.sources.files.footers import footer_bytes
-from mahalpipe.storage import Store
 from mahalpipe.version import FORMAT_VERSION
 
 
@@ -29,9 +25,8 @@ class Entry:
     size: int = 0  # of its file; zero when it had no rows to write
     path: str | None = None  # under scores/, once published
     files: list[str] = field(default_factory=list)  # of its partition folder, that start in it
-    origin: str = ""  # a hash of the input's paths
-    checksum: int = 0  # of its rows' features, in any order; zero unless under `rescore: new`
     places: dict[str, str] = field(default_factory=dict)  # a hash of each file scope's full path
+    damaged: bool | None = None  # its file cannot be read whole
 
     def footer_metadata(self) -> dict[str, str]:
         """Kept in the score file too, so that a lost manifest can be rebuilt."""
@@ -60,14 +55,17 @@ class Manifest:
             return None
         if body["format_version"] > FORMAT_VERSION:
             raise DataError(f"{path} was written by a later release. Upgrade mahalpipe.")
-        return rebuilt(cls, body)
+        return rebuilt(cls, body | {"entries": list(map(_without_retired, body["entries"]))})
 
 
-def entry_in_footer(store: Store, folder: str, path: str, size: int) -> Entry | None:
-    """None unless this is a whole score file."""
-    try:
-        footer = footer_bytes(store, f"{folder}/{path}", size) or b""
-        values = json.loads(pq.read_metadata(pa.BufferReader(footer)).metadata[b"mahalpipe.entry"])
-    except (pa.ArrowInvalid, KeyError, TypeError):
+def entry_from_metadata(metadata: Mapping[bytes, bytes], path: str, size: int) -> Entry | None:
+    """None unless this is the footer of a score file."""
+    if b"mahalpipe.entry" not in metadata:
         return None
+    values = _without_retired(json.loads(metadata[b"mahalpipe.entry"]))
     return rebuilt(Entry, values | {"path": path, "size": size})
+
+
+def _without_retired(values: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had two more fields, which nothing needs."""
+    return {name: value for name, value in values.items() if name not in ("origin", "checksum")}

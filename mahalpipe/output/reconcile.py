@@ -46,7 +46,7 @@ def _require_one_layout(entries: Sequence[Entry]) -> None:
 
 
 def _is_intact(entry: Entry, present: Mapping[str, Stat]) -> bool:
-    return entry.path is None or (entry.path in present and present[entry.path].size == entry.size)
+    return entry.path is None or (entry.path in present and not entry.damaged)
 
 
 def following_moves(
@@ -76,9 +76,11 @@ def changed_scopes(
 ) -> set[str]:
     """What `rescore: new` must score. `versions` has every scope of the input."""
     redo = set(versions) if force else set(versions) - {s for e in existing for s in e.scopes}
+    models = {scope: entry.model_id for entry in existing for scope in entry.scopes}
     for entry in existing:
         changed = any(versions.get(s, v) != v for s, v in entry.scopes.items())
-        if changed or not _is_intact(entry, present):
+        doubled = any(models[scope] != entry.model_id for scope in entry.scopes)
+        if changed or doubled or not _is_intact(entry, present):
             redo |= entry.scopes.keys() & versions.keys()
     # A file written under `all` may pack several input files, and goes or stays whole.
     for entry in (entry for entry in existing if not redo.isdisjoint(entry.scopes)):
@@ -127,5 +129,10 @@ def reconcile(
             f"`rescore: new` kept scores made under other settings, or with other columns or "
             f"types: {listed(sorted(stale), 3)}. Use --force to redo those whose input remains."
         )
-    replaced = [e for e in existing if not redo.isdisjoint(e.scopes) and _is_intact(e, present)]
+    replaced = [
+        entry
+        for entry in existing
+        if entry.path in present
+        and (entry.scopes.keys() & redo or (entry.damaged and not entry.scopes))
+    ]
     return Reconciled(due, published, history, replaced, warnings)

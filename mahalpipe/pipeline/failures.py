@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from mahalpipe.errors import MahalpipeError, RunError
+from mahalpipe.errors import DataError, InputChangedError, JobError, MahalpipeError, RunError
 from mahalpipe.job import Job, Settings
 
 
@@ -24,7 +24,8 @@ def explained(job: Settings) -> Iterator[None]:
         for secret in (text for each in options for text in _secrets(each or {})):
             message = message.replace(secret, "***")
         if message != original:
-            raise (type(error) if ours else RunError)(message) from None
+            kinds = (DataError, JobError, InputChangedError)
+            raise next((k for k in kinds if isinstance(error, k)), RunError)(message) from None
         if ours:
             raise
         kept = " Finished work is kept: remove the cause and run it again." * isinstance(job, Job)

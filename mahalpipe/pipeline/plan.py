@@ -1,9 +1,10 @@
 """The plan of a run: every file listed and every footer read, once, before any pass."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import digest
@@ -29,7 +30,7 @@ from mahalpipe.sources.batches import Reader
 from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
-from mahalpipe.sources.files.listing import overlapping_path
+from mahalpipe.sources.files.listing import SourceFile, overlapping_path
 from mahalpipe.sources.open import Opener
 from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
 from mahalpipe.storage import store_for
@@ -62,7 +63,7 @@ class RunPlan:
     model: FittedModel | None  # the saved one, unless a fit would now give another
     copies: frozenset[str]  # the converted text files that it uses
     previewed: bool  # some text file is known only by its first rows
-    owed_alerts: list[dict[str, Any]]  # of a run that was interrupted in its commit
+    skipped: dict[SourceFile, str]  # the bad input files that it leaves out, each with its fault
     started: float
 
     @property
@@ -176,23 +177,24 @@ def make_plan(
     folder: OutputFolder,
     engine: Engine,
     previews: Cache | None = None,
+    bad_files: Mapping[str, str] | None = None,
 ) -> RunPlan:
     """With `previews` it changes nothing, and judges a CSV file by its first rows if no run has
-    read it. Otherwise the caller must hold the folder's lock."""
+    read it. Otherwise the caller must hold the folder's lock. `bad_files` are those that
+    an earlier attempt could not read."""
     started = time.time()
     if job.model.path and mode == "fit":
         raise JobError(f"{job.origin} sets `model.path`, so there is nothing to fit. Use `score`.")
-    owed_alerts = []
     if previews is None:
-        if folder.finish_commit():
-            owed_alerts = (folder.summary() or {}).get("alerts", [])
+        folder.finish_commit()
+        folder.clear_drafts()
         engine.work_on([(folder.store, folder.at("_state"))])
-    contents = folder.contents()
+    contents = folder.contents(thorough=force and job.output.rescore == "new")
     fitting = (mode != "score" or job.model.mean is not None) and not job.model.path
     path = job.model.path or folder.at("model.json")
     model = None if fitting else _saved_model(job, path, contents)
     copies = CsvCopies(engine, folder.cache("csv", not force), csv_needs(job, model), previews)
-    opener = Opener(copies)
+    opener = Opener(copies, dict(bad_files or {}))
     scored = None
     if mode != "fit":
         if job.output.rescore is None and not force:
@@ -221,7 +223,7 @@ def make_plan(
         model,
         frozenset(copies.names),
         bool(copies.previewed),
-        owed_alerts,
+        opener.skipped,
         started,
     )
     plan.peak_bytes(engine)  # what would stop the scoring pass should stop the run before the fit

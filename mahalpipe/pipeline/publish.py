@@ -10,7 +10,8 @@ from mahalpipe.encoding import indented, plain
 from mahalpipe.errors import InputChangedError, JobError, listed
 from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.output.arrangement import SUPERSEDED, Arrangement, arrange, irreplaceable
+from mahalpipe.output import alerts, history
+from mahalpipe.output.arrangement import SUPERSEDED, Arrangement, arrange
 from mahalpipe.output.folder import MANIFEST, OutputFolder
 from mahalpipe.output.manifest import Entry, Manifest
 from mahalpipe.pipeline.plan import Due, RunPlan
@@ -38,7 +39,7 @@ def publish_run(
     if staged and staged.outcome:
         summary = _commit_scores(plan, model, staged.due, staged.outcome, folder)
     elif summary := _last_summary(plan, model, staged, folder):
-        summary = _finished(summary | {"partitions": [], "alerts": []}, plan, model)
+        summary = _finished(summary | {"partitions": [], "alerts": []}, plan, model, folder)
         folder.store.write(folder.at("summary.json"), _json(summary))
     else:
         summary = _commit_model(plan, model, folder)
@@ -69,7 +70,7 @@ def _last_summary(
     """The summary in the output, if this run has nothing to add to it."""
     if staged is None:
         stored = folder.store.read(folder.at("model.json"))
-        if model is not plan.model or stored != model_files(model)["model.json"]:
+        if model is not plan.model or plan.skipped or stored != model_files(model)["model.json"]:
             return None
     return cast(RunSummary | None, folder.summary())
 
@@ -79,10 +80,12 @@ def _commit_model(plan: RunPlan, model: FittedModel, folder: OutputFolder) -> Ru
     summary = summaries.describe_fit(plan.job.name, model)
     if any(entry.model_id != model.model_id for entry in manifest.entries):
         summary["warnings"].append("scores/ is from an earlier model until `score` is run.")
-    summary = _finished(summary, plan, model)
+    summary["alerts"] = raised = _bad_file_alerts(plan)
+    summary = _finished(summary, plan, model, folder)
     files = model_files(model) | {"summary.json": _json(summary)}
     names = [*files, *(name for name in manifest.files if name == "report.html")]
     following = Manifest(manifest.entries, names, plan.fit_key_of(model), model.model_id)
+    files |= alerts.files_raising(folder, raised)
     folder.commit(following, files, [], [name for name in manifest.files if name not in names])
     return summary
 
@@ -98,39 +101,87 @@ def _commit_scores(
     fresh = [unit for unit in outcome.units if unit.entry.key not in due.reconciled.published]
     summary = summaries.with_new_work(summary, job, fresh, entries)
     files_scored = len({name for unit in outcome.units for name in unit.files_read})
-    summary = _finished(summary, plan, model, files_scored)
+    summary["alerts"] = raised = summary["alerts"] + _bad_file_alerts(plan)
+    summary = _finished(summary, plan, model, folder, files_scored)
     files = model_files(model) | _report(plan, model, summary, outcome, entries)
     summary["seconds"] = round(time.time() - plan.started, 3)
     files["summary.json"] = _json(summary)
     deletions += [name for name in plan.contents.manifest.files if name not in files]
     following = Manifest(entries, [*files], plan.fit_key_of(model), model.model_id, due.result_key)
-    folder.commit(following, files, moves, deletions)
+    folder.commit(following, files | alerts.files_raising(folder, raised), moves, deletions)
     return summary
 
 
 def _arrange(
     plan: RunPlan, due: Due, outcome: Outcome, warnings: list[str], folder: OutputFolder
 ) -> Arrangement:
-    history = due.reconciled.history
+    reconciled = due.reconciled
+    existing = plan.contents.manifest.entries
     finished = [unit.entry for unit in outcome.units]
-    if precious := irreplaceable(finished, due.reconciled.replaced):
-        scopes = sorted({scope for entry in precious for scope in entry.scopes})
-        warnings.append(
-            f"The new scores of {listed(scopes, 3)} may lack rows or outliers that the earlier "
-            f"ones had, so those were moved to {SUPERSEDED}/."
-        )
-    if not any(entry.size for entry in (*finished, *history)):
-        finished.append(due.scoring.stage_empty_file(folder))
     renumber = plan.job.output.rescore != "new"
-    return arrange(finished, history, plan.contents.manifest.entries, renumber, precious)
+    if renumber:
+        found = history.Fates([], _of_skipped_files(plan, finished))
+    else:
+        current = {scope for entry in due.scoring.wanted for scope in entry.scopes}
+        expired = [
+            e for e in reconciled.history if not e.partition and current.isdisjoint(e.scopes)
+        ]
+        fresh = [entry for entry in finished if entry.key not in reconciled.published]
+        found = history.fates(
+            reconciled.replaced,
+            expired if fresh else [],
+            finished if reconciled.replaced else fresh,
+            folder.cache("rows"),
+        )
+    if found.precious:
+        names = {name for entry in found.precious for name in entry.scopes or [str(entry.path)]}
+        warnings.append(
+            f"The new scores of {listed(sorted(names), 3)} are not shown to have all the rows and "
+            f"outliers of the earlier ones, so those were moved to {SUPERSEDED}/."
+        )
+    leaving = {entry.path for entry in (*found.repeated, *found.precious)}
+    staying = [entry for entry in reconciled.history if entry.path not in leaving]
+    if not any(entry.size for entry in (*finished, *staying)):
+        finished.append(due.scoring.stage_empty_file(folder))
+    return arrange(finished, staying, existing, renumber, found.precious)
+
+
+def _of_skipped_files(plan: RunPlan, finished: list[Entry]) -> list[Entry]:
+    """The published scores of files that could not be read this time."""
+    members = {file.member if file.partition else file.scope for file in plan.skipped}
+    hit = [
+        e for e in plan.contents.manifest.entries if not members.isdisjoint([*e.files, *e.scopes])
+    ]
+    scopes = {scope for entry in hit for scope in entry.scopes}
+    wanted = {entry.key for entry in finished}
+    return [
+        entry
+        for entry in plan.contents.manifest.entries
+        if entry.path in plan.contents.present
+        and entry.scopes.keys() & scopes
+        and entry.key not in wanted
+    ]
+
+
+def _bad_file_alerts(plan: RunPlan) -> list[alerts.Alert]:
+    return [
+        alerts.new_alert(
+            "bad_file", (file.path, file.stat), file.partition, file=file.path, fault=fault
+        )
+        for file, fault in plan.skipped.items()
+    ]
 
 
 def _finished(
-    summary: RunSummary, plan: RunPlan, model: FittedModel, files_scored: int = 0
+    summary: RunSummary,
+    plan: RunPlan,
+    model: FittedModel,
+    folder: OutputFolder,
+    files_scored: int = 0,
 ) -> RunSummary:
     """With what is true of this run rather than of the output."""
     dataset = plan.input or (plan.fit and plan.fit.rows.dataset)
-    owed = [alert for alert in plan.owed_alerts if alert not in summary["alerts"]]
+    due = {alert["id"]: alert for alert in (*alerts.undelivered(folder), *summary["alerts"])}
     files = {
         "total": len(file_names(dataset.units)) if dataset else 0,
         "read_for_fit": 0 if model is plan.model else model.provenance.files_read,
@@ -139,7 +190,7 @@ def _finished(
     this_run = {
         "files": files,
         "warnings": list(dict.fromkeys(summary["warnings"])),
-        "alerts": owed + summary["alerts"],
+        "alerts": list(due.values()),
         "output": plan.job.output.path,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "seconds": round(time.time() - plan.started, 3),
@@ -169,6 +220,9 @@ def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: Outp
     if staged:
         folder.tidy("staging")
         folder.tidy("tallies", set(map(staged.due.scoring.tally_key, staged.due.reconciled.due)))
+        current = {scope for entry in staged.due.scoring.wanted for scope in entry.scopes}
+        entries = (*staged.due.reconciled.due, *staged.due.reconciled.history)
+        folder.tidy("rows", {entry.key for entry in entries if entry.scopes.keys() <= current})
     if plan.fit and model.provenance.files_read:
         folder.tidy("moments", model.provenance.cache_keys)
     if staged and (plan.fit or plan.job.model.path):

@@ -3,17 +3,19 @@ after a failure."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mahalpipe.engine import Engine, Progress
 from mahalpipe.fitting.models import fit_model
 from mahalpipe.job import Job
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.output.folder import SUCCESS, OutputFolder
+from mahalpipe.output import alerts
+from mahalpipe.output.folder import COMMIT, SUCCESS, OutputFolder
 from mahalpipe.pipeline.failures import explained
 from mahalpipe.pipeline.plan import Mode, RunPlan, make_plan, output_folder
 from mahalpipe.pipeline.publish import Staged, publish_run
 from mahalpipe.report.summary import RunSummary
+from mahalpipe.sources.bad_files import without_bad_files
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +24,7 @@ class Workspace:
 
     engine: Engine
     folder: OutputFolder
+    bad_files: dict[str, str] = field(default_factory=dict)  # found by the passes so far
 
 
 @contextmanager
@@ -33,7 +36,9 @@ def workspace_for(job: Job, progress: Progress | None = None) -> Iterator[Worksp
 
 
 def plan(job: Job, mode: Mode, force: bool, workspace: Workspace) -> RunPlan:
-    return make_plan(job, mode, force, workspace.folder, workspace.engine)
+    return make_plan(
+        job, mode, force, workspace.folder, workspace.engine, bad_files=workspace.bad_files
+    )
 
 
 def fit(plan: RunPlan, workspace: Workspace) -> FittedModel:
@@ -54,7 +59,12 @@ def score(plan: RunPlan, model: FittedModel, workspace: Workspace) -> Staged:
         model is plan.model
         and manifest.result_key == due.result_key
         and all(entry.key in due.reconciled.published for entry in manifest.entries)
-        and all(folder.store.stat(folder.at(name)) for name in (*manifest.files, SUCCESS))
+        and not (plan.skipped or plan.contents.reread)
+        and all(
+            (stat := folder.store.stat(folder.at(name))) and stat.size
+            for name in (*manifest.files, COMMIT)
+        )
+        and folder.store.stat(folder.at(SUCCESS)) is not None
         and folder.summary() is not None
     )
     if up_to_date:
@@ -75,8 +85,18 @@ def publish(
 def execute(
     job: Job, mode: Mode = "run", force: bool = False, progress: Progress | None = None
 ) -> RunSummary:
-    with workspace_for(job, progress) as workspace:
+    """The summary's alerts stay in the outbox until the caller reports them `delivered`."""
+
+    def attempt() -> RunSummary:
         planned = plan(job, mode, force, workspace)
         model = fit(planned, workspace)
         staged = score(planned, model, workspace) if planned.input else None
         return publish(planned, model, staged, workspace)
+
+    with workspace_for(job, progress) as workspace:
+        return without_bad_files(attempt, workspace.bad_files)
+
+
+def delivered(job: Job, summary: RunSummary) -> None:
+    folder = OutputFolder(job.output.path or "", job.output_storage_options)
+    alerts.mark_delivered(folder, summary["alerts"])

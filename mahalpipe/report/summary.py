@@ -12,6 +12,7 @@ from mahalpipe.job import Settings
 from mahalpipe.model.evaluation import evaluation
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import Note, Scores
+from mahalpipe.output.alerts import new_alert
 from mahalpipe.output.manifest import Entry
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.scoring.staging import Finished, ScoringPlan
@@ -219,8 +220,17 @@ def with_new_work(
         for name, total in totals.items()
     ]
     limit = job.alerts.outlier_rate if job.alerts else math.inf
+    versions: dict[str, dict[str, str]] = {}
+    for unit in fresh:
+        versions.setdefault(unit.entry.partition, {}).update(unit.entry.scopes)
     alerts = [
-        {"partition": each["partition"], "outlier_rate": each["outlier_rate"], "limit": limit}
+        new_alert(
+            "outlier_rate",
+            versions[each["partition"]],
+            each["partition"],
+            outlier_rate=each["outlier_rate"],
+            limit=limit,
+        )
         for each in partitions
         if (each["outlier_rate"] or 0) > limit
     ]

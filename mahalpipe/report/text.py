@@ -79,6 +79,8 @@ def left_out_text(left_out: Facts) -> str:
 
 
 def alert_text(alert: Facts) -> str:
+    if alert["kind"] == "bad_file":
+        return f"A file was skipped: {alert['fault']}"
     return (
         f"{percent(alert['outlier_rate'])} of the rows in {alert['partition'] or 'the input'} are "
         f"outliers, above the limit of {percent(alert['limit'])}."

@@ -15,6 +15,7 @@ from mahalpipe.model.decision import Decision
 from mahalpipe.model.distances import score_rows, without_no_data
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import Note, Scores
+from mahalpipe.model.strata import name_bytes
 from mahalpipe.model.verdicts import Measured, Verdict
 from mahalpipe.sources.batches import Batch, Reader
 from mahalpipe.sources.dataset import Dataset
@@ -128,7 +129,9 @@ class Scorer:
 
     @property
     def shared_bytes(self) -> int:
-        return shared_bytes(self.model.decision, *self.model.gaussians.mean.shape)
+        model = self.model
+        names = name_bytes(model.strata.values)
+        return shared_bytes(model.decision, len(model.strata), len(model.features), names)
 
     def with_cutoff(self, engine: Engine, dataset: Dataset[Unit]) -> "Scorer":
         """Makes the pass that `top` and `fdr` need."""
@@ -192,10 +195,10 @@ class Scorer:
         return self.offsets[_unit_id(batch.unit)] + batch.positions()
 
 
-def shared_bytes(decision: Decision, n_strata: int, n_features: int) -> int:
+def shared_bytes(decision: Decision, n_strata: int, n_features: int, names: int = 0) -> int:
     """What each process holds while it scores."""
     ranked_bytes = budget.ranking_bytes(int(decision.limit)) if decision.rule == "top" else 0
-    return budget.strata_bytes(n_strata, n_features, budget.SCORING_COPIES) + ranked_bytes
+    return budget.strata_bytes(n_strata, n_features, budget.SCORING_COPIES, names) + ranked_bytes
 
 
 def _unit_id(unit: Unit) -> tuple[str, int]:

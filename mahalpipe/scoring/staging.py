@@ -14,9 +14,11 @@ from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output.arrangement import staged_name
 from mahalpipe.output.folder import OutputFolder
+from mahalpipe.output.inventory import is_whole
 from mahalpipe.output.manifest import Entry
 from mahalpipe.output.reconcile import Reconciled
 from mahalpipe.scoring import columns
+from mahalpipe.scoring.identity import marked_hashes
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.scoring.tallier import Tallier
 from mahalpipe.scoring.tally import Tally
@@ -24,6 +26,7 @@ from mahalpipe.scoring.writer import write_scores
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
+from mahalpipe.stats.hashing import RowHashes
 from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
 
@@ -87,7 +90,6 @@ class ScoringPlan:
         run_key = digest(NUMERICS, settings_key, model.model_id, slack, spanning)
         trained = scorer.membership.identities if scorer.membership else frozenset()
         versions = scope_versions(dataset.units)
-        origin = digest(job.input.path)
 
         def entry_for(unit: FileUnit) -> Entry:
             fitted = [piece.identity in trained for piece in unit.pieces]
@@ -99,7 +101,6 @@ class ScoringPlan:
                 partition=unit.partition,
                 scopes={scope: versions[scope] for scope in unit.scopes},
                 files=[file.member for file in whole_files],
-                origin=origin,
                 places=scope_places([unit]),
             )
 
@@ -127,15 +128,25 @@ class ScoringPlan:
             for unit, entry in zip(self.dataset.units, self.wanted, strict=True)
             if entry.key in keys
         ]
+        # What a killed run has left must not take the room that this one needs.
+        folder.tidy("staging", () if force else {f"{key}.parquet" for key in keys})
         if not work:
             return Outcome([], Tally.empty())
         scorer = self.scorer.with_cutoff(engine, self.dataset)
         scorer = replace(scorer, reader=passes.tuned(scorer.reader, engine, len(work)))
         n_rows = sum(each.unit.n_rows for each in work)
-        tallier = Tallier.make(scorer, self.carried, n_rows, self.output.rescore == "new")
+        tallier = Tallier.make(scorer, self.carried, n_rows)
         tallies = folder.cache("tallies", trusted=not force)
+        hashes = folder.cache("rows") if self.output.rescore == "new" else None
         task = _ScoreUnit(
-            tallier, self.output, self.carried, self.schema, folder.store, folder.path, tallies
+            tallier,
+            self.output,
+            self.carried,
+            self.schema,
+            folder.store,
+            folder.path,
+            tallies,
+            hashes,
         )
         return engine.map_reduce("Scoring", work, task, Outcome.merge, demand)
 
@@ -160,7 +171,7 @@ class _Record:
 
 
 def _tally_key(entry: Entry, output: Output) -> str:
-    """Only under `rescore: new` does a tally hold a checksum of its rows."""
+    """Only under `rescore: new` does a unit leave hashes of its rows."""
     return digest(entry.key, output.rescore == "new")
 
 
@@ -175,6 +186,7 @@ class _ScoreUnit:
     store: Store
     folder: str
     tallies: Cache
+    hashes: Cache | None  # for the rows of each file, where scores are history
 
     def __call__(self, work: Work) -> Outcome:
         path = f"{self.folder}/{staged_name(work.entry.key)}"
@@ -182,7 +194,7 @@ class _ScoreUnit:
         record = self.tallies.get(_Record, key)
         published = work.published if record else None
         files_read = []
-        if record is None or not (published or record.stat in (None, self.store.stat(path))):
+        if record is None or not (published or self._is_staged(path, record.stat)):
             tally, written = self._score(work, path)
             record = _Record(tally, self.store.stat(path) if written else None)
             self.tallies.put(key, record)
@@ -190,27 +202,46 @@ class _ScoreUnit:
         entry = replace(
             _counted(work.entry, record.tally), size=record.stat.size if record.stat else 0
         )
-        if published:
+        if published and (published.path or not files_read):
             entry = replace(entry, size=published.size, path=published.path)
         leaders = [] if published else record.tally.leaders[:3]
         return Outcome([Finished(entry, files_read, leaders)], record.tally)
 
+    def _is_staged(self, path: str, stat: Stat | None) -> bool:
+        """An earlier run may have lost power before the file reached the disk."""
+        return stat is None or (stat == self.store.stat(path) and is_whole(self.store, path))
+
     def _score(self, work: Work, path: str) -> tuple[Tally, bool]:
         scorer = self.tallier.scorer
         tally = Tally.empty()
+        hashes = []
 
         def result(batch: Batch) -> pa.RecordBatch:
             nonlocal tally
             check_cancelled()
             verdict = scorer.judge(batch)
             tally = self.tallier.add(tally, batch, verdict)
+            if self.hashes:
+                written = verdict.noteworthy if self.output.rows == "outliers" else slice(None)
+                hashes.append(marked_hashes(batch, verdict, self.carried)[written])
             return columns.result_batch(scorer, batch, verdict, self.carried, self.output)
 
         def metadata() -> dict[str, str]:
             return _counted(work.entry, tally).footer_metadata()
 
         results = map(result, scorer.reader.batches(work.unit))
-        written = write_scores(self.store, path, self.schema, results, len(self.carried), metadata)
+        # As history, even a unit with no rows to write leaves a file, to say that it was scored.
+        written = write_scores(
+            self.store,
+            path,
+            self.schema,
+            results,
+            len(self.carried),
+            metadata,
+            even_if_empty=bool(self.hashes),
+        )
+        if self.hashes:
+            self.hashes.put(work.entry.key, RowHashes.of(hashes))
         return tally, written
 
 
@@ -218,4 +249,4 @@ def _counted(entry: Entry, tally: Tally) -> Entry:
     rows, scored, outliers = (
         int(c.counts.sum()) for c in (tally.notes, tally.scored, tally.outliers)
     )
-    return replace(entry, rows=rows, scored=scored, outliers=outliers, checksum=tally.checksum)
+    return replace(entry, rows=rows, scored=scored, outliers=outliers)

@@ -14,7 +14,7 @@ from mahalpipe.scoring.scorer import NO_LABEL, Scorer
 from mahalpipe.scoring.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
 from mahalpipe.sources.batches import Batch
 from mahalpipe.stats import sampling
-from mahalpipe.stats.arrays import Columns, Floats, Ints, select, stacked
+from mahalpipe.stats.arrays import Floats, Ints, select, stacked
 from mahalpipe.stats.counts import Counts, log_bins
 from mahalpipe.stats.reasons import leading_reasons
 from mahalpipe.stats.reference import CLEAR_RATE
@@ -41,18 +41,15 @@ class Tallier:
     plane: Plane
     id_columns: list[str]
     sample_rate: float
-    checksums: bool
 
     @classmethod
-    def make(
-        cls, scorer: Scorer, carried: pa.Schema, total_rows: int, checksums: bool
-    ) -> "Tallier":
+    def make(cls, scorer: Scorer, carried: pa.Schema, total_rows: int) -> "Tallier":
         model = scorer.model
         known = {*model.feature_names, *model.strata.group_by, model.strata.label}
         others = [f for f in carried if f.name not in known and not pa.types.is_nested(f.type)]
         ids = [f.name for f in others if looks_like_id(f.name) or pa.types.is_temporal(f.type)]
         ids = (ids or [field.name for field in others])[:3]
-        return cls(scorer, Plane.of(model), ids, 1.5 * SAMPLE_ROWS / max(total_rows, 1), checksums)
+        return cls(scorer, Plane.of(model), ids, 1.5 * SAMPLE_ROWS / max(total_rows, 1))
 
     def add(self, tally: Tally, batch: Batch, verdict: Verdict) -> Tally:
         model = self.scorer.model
@@ -84,7 +81,6 @@ class Tallier:
                 self._describe(
                     batch, verdict, contenders[leading(verdict.distance[contenders], LEADERS)]
                 ),
-                _checksum(verdict.columns) if self.checksums else 0,
             )
         )
 
@@ -141,13 +137,6 @@ class Tallier:
                 leader["class" if model.strata.label else "group"] = model.strata.name(codes[place])
             leaders.append(leader)
         return leaders
-
-
-def _checksum(columns: Columns) -> int:
-    """The same for the same rows in any order, and it adds up over parts, modulo 2**64. It tells
-    a compacted folder from one whose rows were replaced."""
-    sums = (int(column.astype(np.float64, copy=False).view(np.uint64).sum()) for column in columns)
-    return sum(total * (2 * place + 1) for place, total in enumerate(sums))
 
 
 def _text(cell: pa.Array) -> str | int | None:

@@ -29,13 +29,12 @@ class Tally:
     small_p_values: PValueCounts
     sample: Floats  # (6, n_rows): the rows of least priority
     leaders: list[dict[str, Any]]  # the farthest outliers, farthest first
-    checksum: int  # of the features, where it is asked for
 
     @classmethod
     def empty(cls) -> "Tally":
         none = Counts.empty()
         return cls(
-            none, none, none, none, none, PValueCounts(CLEAR_RATE, 0, none), np.zeros((6, 0)), [], 0
+            none, none, none, none, none, PValueCounts(CLEAR_RATE, 0, none), np.zeros((6, 0)), []
         )
 
     def merge(self, later: "Tally") -> "Tally":
@@ -51,7 +50,6 @@ class Tally:
             self.small_p_values.merge(later.small_p_values),
             sample,
             farthest(self.leaders + later.leaders, LEADERS),
-            (self.checksum + later.checksum) % 2**64,
         )
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from mahalpipe.sources.batches import BATCH_ROWS
 from mahalpipe.sources.files.parquet import coalesced
-from mahalpipe.storage import Store
+from mahalpipe.storage import Store, start_flushing
 
 _PROBE_ROWS = 4096
 
@@ -28,17 +28,17 @@ def write_scores(
     if batch is None and not even_if_empty:
         return False
     options = {} if batch is None else _encodings(batch, n_carried)
-    with (
-        store.writing(path) as draft,
-        pa.OSFile(draft, "wb") as file,
-        # Some readers lack version 2 data pages.
-        pq.ParquetWriter(file, schema, data_page_version="1.0", **options) as writer,
-    ):
-        while batch is not None:
-            writer.write_batch(batch)
-            del batch  # see `Reader.batches`
-            batch = next(row_groups, None)
-        writer.add_key_value_metadata(metadata())
+    # Some readers lack version 2 data pages.
+    options |= {"data_page_version": "1.0", "write_page_checksum": True}
+    with store.writing(path) as draft, pa.OSFile(draft, "wb") as file:
+        with pq.ParquetWriter(file, schema, **options) as writer:
+            while batch is not None:
+                writer.write_batch(batch)
+                del batch  # see `Reader.batches`
+                batch = next(row_groups, None)
+            writer.add_key_value_metadata(metadata())
+        if not store.remote:
+            start_flushing(file.fileno())
     return True
 
 

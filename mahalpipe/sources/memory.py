@@ -67,7 +67,7 @@ def table_dataset(
 ) -> Dataset[TableUnit]:
     """An array's columns take `array_names`, or else x0, x1, ..."""
     for_text = source.csv and source.csv.model_fields_set - {"date_format"}
-    if source.path or source.window or for_text or source.storage_options:
+    if source.path or source.window or source.on_bad_file or for_text or source.storage_options:
         raise JobError(
             f"For a table in memory, `{section}` takes only `where`, `null_values` and "
             "`csv.date_format`."

@@ -8,7 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from mahalpipe.errors import BadFilesError, DataError, listed
 from mahalpipe.job import Source
+from mahalpipe.sources.bad_files import damage_within
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.csv.columns import agreed_columns
 from mahalpipe.sources.csv.copies import CsvCopies
@@ -36,6 +38,8 @@ class Opener:
     """
 
     copies: CsvCopies
+    bad_files: dict[str, str] = field(default_factory=dict)  # by path: why each cannot be read
+    skipped: dict[SourceFile, str] = field(default_factory=dict)  # those of them that it left out
     _listings: dict[tuple[str, ...], Listing] = field(default_factory=dict)
     _footers: dict[tuple[str, str], Footer] = field(default_factory=dict)
     _schemas: dict[bytes, pa.Schema] = field(default_factory=dict)
@@ -63,7 +67,9 @@ class Opener:
         self.copies.workers.work_on([(listing.files[0].store, listing.files[0].path)])
         files = _chosen(listing, source, section)
         # With every folder pruned, one file still gives the columns of the empty result.
-        footers = self._read(files or listing.files[-1:], source)
+        wanted = files or listing.files[-1:]
+        footers = self._read(wanted, source)
+        skipped = self._skip_or_refuse(wanted, footers, source)
         # A file with no rows may have any columns, or none.
         filled = [footer for footer in footers if footer[0].n_rows] or footers
         schemas, csv_types, warnings = agreed_columns(filled)
@@ -72,30 +78,54 @@ class Opener:
             listing.title,
             Catalog(schemas, listing.partition_columns, source.date_format),
             split_into_units(sources, csv_types, pack_scopes),
-            warnings=listing.warnings + warnings,
+            warnings=listing.warnings + skipped + warnings,
         )
         return dataset.under(source, section)
 
     def _read(self, files: list[SourceFile], source: Source) -> list[Footer]:
-        text = [file for file in files if file.is_csv]
+        """Of the files that can be read."""
+        text = [file for file in files if file.is_csv and file.path not in self.bad_files]
         copies = dict(zip(text, self.copies.of(text, source), strict=True)) if text else {}
 
-        def read(file: SourceFile) -> Footer:
-            stored = copies[file] if file.is_csv else file
+        def read(file: SourceFile) -> Footer | None:
+            stored = copies.get(file, file)
+            if isinstance(stored, str):
+                self.bad_files[file.path] = stored
+            if isinstance(stored, str) or file.path in self.bad_files:
+                return None
             if (stored.path, file.name) not in self._footers:
-                found, schema = read_footer(file, stored)
+                try:
+                    found, schema = read_footer(file, stored, self.copies.workers.require_footer)
+                except BadFilesError as error:
+                    self.bad_files[file.path] = str(error)
+                    return None
                 # Thousands of files share a few schemas, which are held once each.
                 schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
                 self._footers[stored.path, file.name] = (found, schema)
             return self._footers[stored.path, file.name]
 
         if not any(file.store.remote for file in files):
-            return list(map(read, files))
+            return list(filter(None, map(read, files)))
         pool = ThreadPoolExecutor(16)  # the time goes in waiting for replies
         try:
-            return list(pool.map(read, files))
+            return list(filter(None, pool.map(read, files)))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _skip_or_refuse(
+        self, files: list[SourceFile], footers: list[Footer], source: Source
+    ) -> list[str]:
+        """Gives a warning for the files that are skipped."""
+        bad = {file: self.bad_files[file.path] for file in files if file.path in self.bad_files}
+        if not bad:
+            return []
+        if source.on_bad_file == "skip" and footers:
+            self.skipped.update(bad)
+            return [
+                f"Skipped, because they cannot be read: {listed((file.path for file in bad), 20)}."
+            ]
+        faults = {file.path: fault for file, fault in bad.items()}
+        raise DataError(str(BadFilesError(faults | damage_within([found for found, _ in footers]))))
 
 
 def _chosen(listing: Listing, source: Source, section: str) -> list[SourceFile]:

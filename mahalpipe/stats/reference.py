@@ -14,6 +14,7 @@ _TOLERANCE = np.array([0.25, 0.12, 0.05, 0.07, 0.1, 0.15, 0.3, 0.5])  # errors t
 _FEW_ROWS = 500
 _CAUTION = 3  # a tail can thicken beyond the part that the power law was fitted to
 _GULF = 3.0  # in log squared distance
+_CLUSTER_WIDTH = 0.4  # likewise
 _MOST_CONTAMINATION = 0.1
 
 
@@ -62,18 +63,31 @@ def standing_clear(levels: Floats, rank: int, robust: bool) -> Mask:
     are clear too: a tenth of all at most, or half under a `robust` fit.
     """
     squared = np.exp(levels - np.median(levels))
-    middle = squared_at(0.0, np.array([rank]), np.array([np.inf]))
-    clear = np.zeros(len(levels), bool)
-    for _ in range(3):
-        p_values = chi2_tail(squared * (middle / np.median(squared[~clear])), rank)
-        clear = discoveries(p_values)
-    if len(levels) >= _FEW_ROWS and is_uniform(p_values):
-        return clear | _surplus(p_values, clear)
+    if len(levels) >= _FEW_ROWS:
+        p_values, clear = _under_chi2(squared, rank)
+        if is_uniform(p_values):
+            return clear | _surplus(p_values, clear)
+        if clear.any() and rank > 1:
+            # A cluster of outliers stretches the fit its way, so the rest have a direction fewer.
+            p_values, clear = _under_chi2(squared, rank - 1)
+            width = np.ptp(np.quantile(levels[clear], [0.25, 0.75])) if clear.any() else np.inf
+            if width < _CLUSTER_WIDTH and is_uniform(2 * p_values[p_values < 0.5]):
+                return clear
     clear = _beyond_power_law(levels)
     upper = np.sort(levels)[int(len(levels) * (0.5 if robust else 1 - _MOST_CONTAMINATION)) - 1 :]
     if len(gulfs := np.flatnonzero(np.diff(upper) > _GULF)) and len(levels) >= TESTABLE_ROWS:
         clear |= levels > upper[gulfs[0]]
     return clear
+
+
+def _under_chi2(squared: Floats, rank: int) -> tuple[Floats, Mask]:
+    """The p-values under a chi-square that is scaled to the median, and its discoveries."""
+    middle = squared_at(0.0, np.array([rank]), np.array([np.inf]))
+    clear = np.zeros(len(squared), bool)
+    for _ in range(3):
+        p_values = chi2_tail(squared * (middle / np.median(squared[~clear])), rank)
+        clear = discoveries(p_values)
+    return p_values, clear
 
 
 def _surplus(p_values: Floats, clear: Mask) -> Mask:
@@ -119,3 +133,18 @@ def follows_order(standard: Floats, same_series: Mask) -> bool:
     sums = inner_products(products, same_series * 1.0)
     scores = ratio(sums, np.sqrt(inner_products(products**2, same_series * 1.0)))
     return bool(scores.max() > 4.5 or scores.sum() > 3.5 * np.sqrt(len(scores)))
+
+
+def is_sorted_by_value(values: Floats) -> bool:
+    """Whether some feature of (n_features, n_rows) is in order because the rows were sorted by it.
+    A clock or a meter is in order too, but rises about evenly."""
+    for column in values:
+        steps = np.diff(column := column[np.isfinite(column)])
+        rises = np.count_nonzero(steps > 0)
+        falls = np.count_nonzero(steps < 0)
+        if max(rises, falls) > 20 and min(rises, falls) <= 0.01 * max(rises, falls):
+            ordered = np.sort(column)
+            bend = np.abs(ordered - np.linspace(ordered[0], ordered[-1], len(ordered))).max()
+            if bend > 0.15 * (ordered[-1] - ordered[0]):
+                return True
+    return False

@@ -47,8 +47,13 @@ def row_hashes(columns: Columns, salts: Sequence[int]) -> Bits:
         for column, salt in zip(columns, salts, strict=True):
             values = np.add(column[rows], 0.0, dtype=np.float64)  # which also makes -0.0 zero
             values[np.isnan(values)] = np.nan
-            hashes[rows] += _mixed(values.view(np.uint64) ^ np.uint64(salt))
+            hashes[rows] += salted(values.view(np.uint64), salt)
     return _mixed(hashes)
+
+
+def salted(bits: Bits, salt: int) -> Bits:
+    """Hashes that can be added up over columns."""
+    return _mixed(bits ^ np.uint64(salt))
 
 
 def uniform_by_value(columns: Columns, salts: Sequence[int]) -> Floats:

@@ -1,6 +1,4 @@
-"""Values that no fit should see: wild ones, and codes that stand for no data."""
-
-import re
+"""Values so far out that no fit should see them."""
 
 import numpy as np
 
@@ -12,8 +10,6 @@ MOST_WILD = 0.01  # as a share of the rows
 _MOST_GROSS = 0.05  # the share, if they are several times as far out again
 _GAUSSIAN_HEAVINESS = 2.9  # the 95th percentile of the deviations, over their median
 _FEWEST_VALUES = 4
-_TYPE_LIMITS = {2**bits + step for bits in (7, 8, 12, 15, 16, 24, 31, 32) for step in (-1, 0)}
-_CONTINUOUS_VALUES = 10
 
 
 def bounds(values: Floats, variances: Floats, most: float | None = None) -> Floats:
@@ -74,43 +70,3 @@ def _tame_range(values: Floats) -> tuple[float, float, float]:
         upper * heaviness**1.5 * caution,
         np.inf if mostly_at_rest or is_series else heaviness,
     )
-
-
-def no_data_codes(values: Floats) -> list[float]:
-    """The values that are often repeated, at an extreme and far from the rest of a column that is
-    otherwise continuous."""
-    values = values[np.isfinite(values)]
-    codes: list[float] = []
-    while len(values):
-        extremes = (float(values.min()), float(values.max()))
-        found = [each for each in extremes if _is_code(each, values)]
-        if not found:
-            break
-        codes += found
-        values = values[~np.isin(values, found)]
-    return codes
-
-
-def _is_code(value: float, values: Floats) -> bool:
-    is_it = values == value
-    if value == 0 or np.count_nonzero(is_it) <= max(MOST_WILD * len(values), 1):
-        return False
-    rest = values[~is_it]
-    if len(np.unique(rest[:: max(len(rest) // 1000, 1)])) < _CONTINUOUS_VALUES:
-        return False
-    low, high = np.quantile(rest, [0.25, 0.75])
-    low, high = np.quantile(rest[np.abs(rest - low) <= 50 * (high - low)], [0.01, 0.99])
-    gap = max(low - value, value - high)
-    if 0 < value < low or high < value < 0:  # toward zero: where a machine rests
-        return False
-    if _is_usual_code(value) or (value < 0 <= low and value.is_integer()):
-        return bool(
-            gap > 0.75 * (high - low)
-            and gap > 2 * np.abs(rest - value).min() / 3 > 0.4 * (high - low)
-        )
-    return bool(np.abs(rest - value).min() > 20 * (high - low) and is_it.mean() < 0.5)
-
-
-def _is_usual_code(value: float) -> bool:
-    nines = re.fullmatch(r"9{2,}\d?(\.9+)?", f"{abs(value):.7g}")
-    return bool(nines) or abs(value) in _TYPE_LIMITS or abs(value) >= 1e15

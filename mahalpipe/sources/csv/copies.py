@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from mahalpipe.cache import Cache
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.encoding import digest
+from mahalpipe.errors import DataError
 from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
@@ -19,6 +20,7 @@ from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
 
 T = TypeVar("T")
+Copy = SourceFile | str  # the Parquet, or why there is none
 
 
 def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Needs]:
@@ -64,9 +66,9 @@ class Workers(Protocol):
 
     def work_on(self, paths: Sequence[tuple[Store, str]]) -> None: ...
 
-    def convert_each(
-        self, convert: Callable[[T], SourceFile], items: Sequence[T]
-    ) -> list[SourceFile]: ...
+    def convert_each(self, convert: Callable[[T], Copy], items: Sequence[T]) -> list[Copy]: ...
+
+    def require_footer(self, path: str, n_bytes: int) -> None: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,14 +81,14 @@ class CsvCopies:
     # Where no file may be read whole: one with no copy yet gets a copy of its first rows here.
     previews: Cache | None = None
     previewed: set[str] = field(default_factory=set)
-    _made: dict[str, SourceFile] = field(default_factory=dict)
+    _made: dict[str, Copy] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
         """The files that this run uses in the cache's folder."""
         return {name for key in self._made for name in (key, f"{key}.parquet")}
 
-    def of(self, files: list[SourceFile], source: Source) -> list[SourceFile]:
+    def of(self, files: list[SourceFile], source: Source) -> list[Copy]:
         needs = self.needs(source)
         settings = source.csv or Csv()
         settings_key = digest(NUMERICS, needs, settings)
@@ -128,12 +130,16 @@ def _convert(
     settings: Csv,
     item: tuple[str, SourceFile],
     max_blocks: int | None = None,
-) -> SourceFile:
+) -> Copy:
     from mahalpipe.sources.csv.conversion import convert_csv
 
     key, file = item
-    with cache.store.writing(_copy_path(cache, key)) as draft:
-        convert_csv(file, draft, needs, settings, check_cancelled, max_blocks)
+    try:
+        with cache.store.writing(_copy_path(cache, key)) as draft:
+            convert_csv(file, draft, needs, settings, check_cancelled, max_blocks)
+    except DataError as error:
+        return str(error)
+    cache.store.flush([_copy_path(cache, key)])  # before the record that vouches for it
     stat = cache.store.stat(_copy_path(cache, key))
     assert stat is not None
     cache.put(key, stat)

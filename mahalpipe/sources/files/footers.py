@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +10,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mahalpipe.errors import DataError, InputChangedError
+from mahalpipe.errors import BadFilesError, DataError, InputChangedError
 from mahalpipe.sources.files.listing import SourceFile
 from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.storage import Store
 
 _FIRST_READ = 16_384
+_CHECKED_ROWS = 1024
+_BULKY_BYTES = 4096
+RequireFooter = Callable[[str, int], None]
+_REMEDY = "Replace or remove it, or set `input.on_bad_file: skip`."
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,8 @@ class ParquetSource:
     checksum: int  # of the file's end: tells a rewrite that kept the size and the time
     conversion: str  # a hash of the settings that a CSV file was read with
     row_groups: tuple[tuple[int, int], ...]  # rows, and bytes before compression
+    footer_bytes: int
+    bulky_columns: tuple[tuple[str, int], ...] = ()  # each with its bytes per row, at the most
 
     @property
     def n_rows(self) -> int:
@@ -56,12 +62,14 @@ def reading(file: SourceFile) -> Iterator[None]:
             raise
         check_unchanged(file)
         if isinstance(error, PermissionError):
-            raise DataError(f"Cannot read {file.path}: {error}. Grant access to it.") from None
+            raise bad_file(file, f"cannot be read: {error}. Grant access to it.") from None
         if getattr(error, "errno", None) or isinstance(error, ConnectionError | TimeoutError):
             raise  # the disk or the network failed, not the file
-        raise DataError(
-            f"{file.path} is damaged or cut short ({str(error).strip()}). Replace or remove it."
-        ) from None
+        raise bad_file(file, f"is damaged or cut short ({str(error).strip()}). {_REMEDY}") from None
+
+
+def bad_file(file: SourceFile, fault: str) -> BadFilesError:
+    return BadFilesError({file.path: f"{file.path} {fault}"})
 
 
 def check_unchanged(file: SourceFile) -> None:
@@ -75,23 +83,32 @@ def end_checksum(file: SourceFile) -> int:
         return zlib.crc32(file.store.read_end(file.path, file.stat.size, _FIRST_READ))
 
 
-def footer_bytes(store: Store, path: str, size: int) -> bytes | None:
-    """None unless the file ends as Parquet does."""
+def footer_bytes(
+    store: Store, path: str, size: int, require: RequireFooter | None = None
+) -> bytes | None:
+    """None unless the file ends as Parquet does. `require` may refuse a long footer."""
     end = store.read_end(path, size, _FIRST_READ) if size else b""
     length = int.from_bytes(end[-8:-4], "little") + 8
     if end[-4:] != b"PAR1" or length > size:
         return None
-    return end[-length:] if length <= len(end) else store.read_end(path, size, length)
+    if length <= len(end):
+        return end[-length:]
+    if require:
+        require(path, length)
+    return store.read_end(path, size, length)
 
 
-def read_footer(file: SourceFile, stored: SourceFile) -> tuple[ParquetSource, pa.Schema]:
+def read_footer(
+    file: SourceFile, stored: SourceFile, require: RequireFooter
+) -> tuple[ParquetSource, pa.Schema]:
     with reading(stored):
-        footer = footer_bytes(stored.store, stored.path, stored.stat.size)
+        footer = footer_bytes(stored.store, stored.path, stored.stat.size, require)
         if footer is None:
             check_unchanged(stored)
-            raise DataError(
-                f"{stored.path} is truncated, still being written, or not plain Parquet: its "
-                f"{stored.stat.size:,} bytes do not end in a Parquet footer. Replace or remove it."
+            raise bad_file(
+                stored,
+                "is truncated, still being written, or not plain Parquet: its "
+                f"{stored.stat.size:,} bytes do not end in a Parquet footer. {_REMEDY}",
             )
         parquet = open_parquet(pa.BufferReader(footer), pre_buffer=False)
         metadata = parquet.metadata
@@ -106,7 +123,24 @@ def read_footer(file: SourceFile, stored: SourceFile) -> tuple[ParquetSource, pa
         checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
         schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})
     sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
-    return ParquetSource(file, stored, checksum, conversion, sizes), schema
+    return ParquetSource(
+        file, stored, checksum, conversion, sizes, len(footer), _bulky(groups)
+    ), schema
+
+
+def _bulky(groups: list[pq.RowGroupMetaData]) -> tuple[tuple[str, int], ...]:
+    found: dict[str, int] = {}
+    for group in groups:
+        if group.total_byte_size > _BULKY_BYTES * max(group.num_rows, 1):
+            for chunk in map(group.column, range(group.num_columns)):
+                if (each := chunk.total_uncompressed_size // max(group.num_rows, 1)) > _BULKY_BYTES:
+                    found[chunk.path_in_schema] = max(found.get(chunk.path_in_schema, 0), each)
+    return tuple(found.items())
+
+
+def is_within(path: str, columns: Collection[str]) -> bool:
+    """Whether a path in Parquet's schema is one of these columns, or lies inside one."""
+    return any(path == name or path.startswith(f"{name}.") for name in columns)
 
 
 def _check_single_valued(file: SourceFile, key: str, groups: list[pq.RowGroupMetaData]) -> None:
@@ -121,3 +155,15 @@ def _check_single_valued(file: SourceFile, key: str, groups: list[pq.RowGroupMet
             f"{file.path} has a column `{key}` with several values, inside a `{key}=` partition "
             "folder. Rename the column or the folders."
         )
+
+
+def every_page(store: Store, path: str) -> Iterator[None]:
+    """Decodes a whole file, a little at each step, and raises where it is damaged."""
+    with store.open(path) as file:
+        parquet = open_parquet(file, pre_buffer=False, buffer_size=1 << 20)
+        n_rows = 0
+        for batch in parquet.iter_batches(_CHECKED_ROWS, use_threads=False):
+            n_rows += len(batch)
+            yield
+        if n_rows != parquet.metadata.num_rows:
+            raise pa.ArrowInvalid(f"it has {n_rows:,} of its {parquet.metadata.num_rows:,} rows")

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,7 +18,8 @@ BATCH_BYTES = 1 << 24
 # What a column's reader holds while it streams: a dictionary, a page, and their decoded forms.
 READER_BYTES = 4 << 20
 STREAMED_ROWS = 1 << 17
-_PROBED_ROWS = 4096  # fewer rows than this are read without asking how large they are
+_FEW_ROWS = 4096  # are read in one call
+_UNEVENNESS = 16  # how many times their average length the values of some stretch may have
 _SMALL_FILE_BYTES = 1 << 20
 PREFETCH_BYTES = 1 << 28
 
@@ -65,31 +70,75 @@ def read_row_groups(
             buffer_size=buffer_size,
         )
 
-        if n_rows <= _PROBED_ROWS:
+        batch_rows = partial(_batch_rows, handle, parquet, request)
+        if n_rows <= _FEW_ROWS and all(batch_rows(place) >= n_rows for place in row_groups):
             whole = parquet.read_row_groups(row_groups, request.columns, use_threads=False)
             yield from whole.to_batches(request.batch_rows)
         elif decodes_by_column(largest[0], request):
             for place in row_groups:
-                yield from _read_by_column(parquet, place, request, fetch_ahead)
+                yield from _read_by_column(parquet, place, request, batch_rows(place), fetch_ahead)
         else:
-            batch_rows = _batch_rows(parquet, row_groups[0], request)
             # One call per row group lets go of what was fetched for the one before.
-            for run in [[place] for place in row_groups] if fetch_ahead else [list(row_groups)]:
-                yield from parquet.iter_batches(batch_rows, run, request.columns, request.threads)
+            for run in (
+                [[place] for place in row_groups]
+                if fetch_ahead or request.unsized
+                else [list(row_groups)]
+            ):
+                yield from parquet.iter_batches(
+                    batch_rows(run[0]), run, request.columns, request.threads
+                )
     check_unchanged(stored)
 
 
-def _batch_rows(parquet: pq.ParquetFile, row_group: int, request: ReadRequest) -> int:
-    """Footers do not give the decoded size of text, so the first rows are measured."""
-    batch_rows = min(request.batch_rows, STREAMED_ROWS)
-    if request.unsized:
-        for first in parquet.iter_batches(256, [row_group], request.unsized, use_threads=False):
-            return min(batch_rows, max(BATCH_BYTES * len(first) // max(first.nbytes, 1), 16))
-    return batch_rows
+def _batch_rows(handle: Any, parquet: pq.ParquetFile, request: ReadRequest, row_group: int) -> int:
+    """As many rows as keep a batch of the unsized columns small, wherever their long values lie."""
+    most = min(request.batch_rows, STREAMED_ROWS)
+    if not request.unsized:
+        return most
+    group = parquet.metadata.row_group(row_group)
+    leaves = (
+        place
+        for place, path in enumerate(parquet.reader.column_paths)
+        if path[0] in request.unsized
+    )
+    chunks = list(map(group.column, leaves))
+    stored_bytes = sum(max(each.total_uncompressed_size, 8 * each.num_values) for each in chunks)
+    if stored_bytes * group.num_rows <= 4 * BATCH_BYTES:  # even if every row repeats the longest
+        return most
+    row_bytes = stored_bytes / group.num_rows * (_UNEVENNESS if stored_bytes > BATCH_BYTES else 1)
+    # The footer does not show how long a value is that a dictionary holds for many rows.
+    coded = [
+        each.path_in_schema
+        for each in chunks
+        if each.has_dictionary_page and each.physical_type == "BYTE_ARRAY"
+    ]
+    if coded:
+        probe = open_parquet(
+            handle,
+            metadata=parquet.metadata,
+            read_dictionary=coded,
+            pre_buffer=False,
+            buffer_size=1 << 14,
+        )
+        for first in islice(probe.iter_batches(1, [row_group], coded, use_threads=False), 1):
+            row_bytes += sum(map(_longest_in_dictionary, first.columns))
+    return int(min(max(BATCH_BYTES // row_bytes, 4), most))
+
+
+def _longest_in_dictionary(array: pa.Array) -> int:
+    if pa.types.is_struct(array.type):
+        return sum(map(_longest_in_dictionary, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return _longest_in_dictionary(array.values) * max(len(array.values), 1)
+    if not pa.types.is_dictionary(array.type) or not len(values := array.dictionary):
+        return 0
+    wide = pa.types.is_large_string(values.type) or pa.types.is_large_binary(values.type)
+    offsets = np.frombuffer(values.buffers()[1], np.int64 if wide else np.int32, len(values) + 1)
+    return int(np.diff(offsets).max())
 
 
 def _read_by_column(
-    parquet: pq.ParquetFile, row_group: int, request: ReadRequest, remote: bool
+    parquet: pq.ParquetFile, row_group: int, request: ReadRequest, batch_rows: int, remote: bool
 ) -> Iterator[pa.RecordBatch]:
     """Columns whose values may be of any length are streamed all the same."""
     n_rows = parquet.metadata.row_group(row_group).num_rows
@@ -104,7 +153,6 @@ def _read_by_column(
     if not request.unsized:
         yield from table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
         return
-    batch_rows = _batch_rows(parquet, row_group, request)
     start = 0
     for batch in parquet.iter_batches(batch_rows, [row_group], request.unsized, request.threads):
         arrays = [*table[start : start + len(batch)].columns, *batch.columns]
