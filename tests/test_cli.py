@@ -29,7 +29,7 @@ FAULTS = {
     "missing column": (None, {"features": ["x", "w"]}, "no column `w`"),
     "text column": (None, {"features": ["x", "name"]}, "`name` is text"),
     "truncated file": (truncate, {}, "b.parquet is truncated"),
-    "no input files": (None, {"input": "nowhere"}, "No Parquet or CSV files"),
+    "no input files": (None, {"input": "nowhere"}, "No files found"),
     "too few rows": (None, {"input": {"where": "x + y > 0"}}, "too few rows: 1"),
     "output is the input": (None, {"output": "in"}, "overlaps"),
     "output inside the input": (None, {"output": "in/out"}, "overlaps"),

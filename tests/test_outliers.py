@@ -65,7 +65,7 @@ def test_many_groups_keep_their_arrays_beside_a_small_model_file(site, textbook)
 
 def test_too_many_groups_for_the_memory_are_refused(site):
     site.write(table(gaussian(30_000, 20), g=np.arange(30_000)))
-    site.refuses("`group_by`.*memory holds", group_by=["g"], engine={"memory": "400MB"})
+    site.refuses("`group_by`.*memory.* holds", group_by=["g"], engine={"memory": "400MB"})
 
 
 def test_partial_uses_the_features_present(site):

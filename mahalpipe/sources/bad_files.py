@@ -28,7 +28,7 @@ def damage_within(sources: Sequence[ParquetSource]) -> dict[str, str]:
     for a few seconds at most."""
     faults: dict[str, str] = {}
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for source in (each for each in sources if not each.file.is_csv):
+    for source in (each for each in sources if not each.file.is_converted):
         try:
             with reading(source.file):
                 for _ in every_page(source.file.store, source.file.path):

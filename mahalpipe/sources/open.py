@@ -84,7 +84,7 @@ class Opener:
 
     def _read(self, files: list[SourceFile], source: Source) -> list[Footer]:
         """Of the files that can be read."""
-        text = [file for file in files if file.is_csv and file.path not in self.bad_files]
+        text = [file for file in files if file.is_converted and file.path not in self.bad_files]
         copies = dict(zip(text, self.copies.of(text, source), strict=True)) if text else {}
 
         def read(file: SourceFile) -> Footer | None:

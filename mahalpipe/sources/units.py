@@ -87,7 +87,7 @@ class FileUnit:
         def read_piece(piece: FilePiece) -> Iterator[pa.RecordBatch]:
             batches = read_row_groups(piece.source, piece.row_groups, request)
             typed = partial(typed_columns, types=self.csv_types)
-            return map(typed, batches) if piece.source.file.is_csv else batches
+            return map(typed, batches) if piece.source.file.is_text else batches
 
         return coalesced(chain.from_iterable(map(read_piece, self.pieces)), request.batch_rows)
 

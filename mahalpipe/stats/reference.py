@@ -71,9 +71,7 @@ def standing_clear(levels: Floats, rank: int, robust: bool) -> Mask:
             # A cluster of outliers stretches the fit its way, so the rest have a direction fewer.
             p_values, clear = _under_chi2(squared, rank - 1)
             width = np.ptp(np.quantile(levels[clear], [0.25, 0.75])) if clear.any() else np.inf
-            shares = _OUTER_SHARES[1:4]
-            errors = np.mean(p_values[~clear, None] < shares, axis=0) / shares - 1
-            if width < _CLUSTER_WIDTH and np.abs(errors).max() < 0.3:
+            if width < _CLUSTER_WIDTH and is_uniform(2 * p_values[p_values < 0.5]):
                 return clear
     clear = _beyond_power_law(levels)
     upper = np.sort(levels)[int(len(levels) * (0.5 if robust else 1 - _MOST_CONTAMINATION)) - 1 :]

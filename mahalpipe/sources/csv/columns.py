@@ -25,7 +25,7 @@ def agreed_columns(
     distinct: dict[int, tuple[str, pa.Schema]] = {}
     for source, schema in footers:
         distinct.setdefault(id(schema), (source.file.path, schema))
-    converted = [schema for source, schema in footers if source.file.is_csv]
+    converted = [schema for source, schema in footers if source.file.is_text]
     notes = {id(schema): json.loads(schema.metadata[b"mahalpipe.csv"]) for schema in converted}
     kinds: dict[str, str] = {}
     for note in notes.values():

@@ -15,6 +15,7 @@ from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.spec import FitSpec
 from mahalpipe.sources.csv.layout import Needs
 from mahalpipe.sources.files.footers import end_checksum
+from mahalpipe.sources.files.formats import Format
 from mahalpipe.sources.files.listing import SourceFile
 from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
@@ -121,7 +122,9 @@ def _copy_path(cache: Cache, key: str) -> str:
 
 
 def _copy(file: SourceFile, cache: Cache, key: str, stat: Stat) -> SourceFile:
-    return replace(file, path=_copy_path(cache, key), stat=stat, is_csv=False, store=cache.store)
+    return replace(
+        file, path=_copy_path(cache, key), stat=stat, format=Format.PARQUET, store=cache.store
+    )
 
 
 def _convert(

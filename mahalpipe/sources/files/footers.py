@@ -119,8 +119,9 @@ def read_footer(
     checksum = zlib.crc32(footer)
     conversion = ""
     schema = schema.remove_metadata()
-    if file.is_csv:  # its copy says where it came from, and what types its text could have
+    if file.is_converted:  # its copy says where it came from
         checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
+    if file.is_text:  # and what types its text could have
         schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})
     sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
     return ParquetSource(

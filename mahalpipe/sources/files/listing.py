@@ -8,12 +8,11 @@ from itertools import takewhile
 
 from mahalpipe.errors import DataError, listed
 from mahalpipe.job import Source
+from mahalpipe.sources.files.formats import Format, formats_of
 from mahalpipe.sources.files.partitions import is_partition, partition_order, partition_values
 from mahalpipe.storage import Stat, Store, store_for
 
 MAX_FILES = 1_000_000
-_PARQUET = (".parquet", ".parq", ".pq")
-_CSV = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _TEMPORARY = (
     *(".tmp", ".temp", ".part", ".partial", ".inprogress", ".crdownload", "._copying_"),
     *(".crc", ".swp", ".bak", "~", "_$folder$"),
@@ -29,8 +28,18 @@ class SourceFile:
     name: str  # relative to the input, so that moving the whole input changes nothing
     partition: str  # its `key=value` folders, or ""
     stat: Stat
-    is_csv: bool
+    format: Format
     store: Store = field(repr=False)
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether its rows are read from a Parquet copy."""
+        return self.format is not Format.PARQUET
+
+    @property
+    def is_text(self) -> bool:
+        """Whether its cells have no types of their own."""
+        return self.format in (Format.TEXT, Format.WORKBOOK)
 
     @property
     def scope(self) -> str:
@@ -69,21 +78,22 @@ def list_files(source: Source) -> Listing:
     for path, store, (folder, pattern), top in zip(paths, stores, located, folders, strict=True):
         _refuse_table_format(store, folder)
         found = []
-        for name, stat in sorted(_matches(store, folder, pattern).items()):
-            full = f"{folder}/{name}"
-            is_csv = _is_csv(store, full, stat, named=isinstance(pattern, str))
-            if is_csv is None:
+        matches = sorted(_matches(store, folder, pattern).items())
+        stats = {f"{folder}/{name}": stat for name, stat in matches}
+        formats = formats_of(store, stats)
+        for full, stat in stats.items():
+            if full not in formats:
                 skipped.append(full)
                 continue
             partition = "/".join(filter(is_partition, full[len(top) :].split("/")[:-1]))
             relative = full[len(base) :].lstrip("/")
-            found.append(SourceFile(full, relative, partition, stat, is_csv, store))
-        _check_entry(path, found, skipped)
+            found.append(SourceFile(full, relative, partition, stat, formats[full], store))
+        _check_entry(path, found)
         files |= {file.path: file for file in found if file.path not in files}
 
     ordered = sorted(files.values(), key=lambda file: partition_order(file.partition))
     _check_layout(ordered)
-    warning = f"Skipped as neither Parquet nor CSV: {listed(skipped, 3)}."
+    warning = f"Skipped, as not in the format of the other files: {listed(skipped, 3)}."
     return Listing(listed(paths, 3), ordered, [warning] if skipped else [])
 
 
@@ -156,19 +166,6 @@ def _glob(parts: list[str], pattern: list[str], is_folder: bool = False) -> bool
     return fnmatchcase(parts[0], pattern[0]) and _glob(parts[1:], pattern[1:], is_folder)
 
 
-def _is_csv(store: Store, path: str, stat: Stat, named: bool) -> bool | None:
-    """None for a file that is not a table."""
-    lowered = path.lower()
-    if lowered.endswith(_PARQUET + _CSV):
-        return lowered.endswith(_CSV)
-    if named:
-        return lowered.endswith((".txt", ".txt.gz"))
-    if not stat.size:
-        return None
-    with store.open(path) as file:  # Hive and Athena write Parquet with no suffix
-        return False if file.read(4) == b"PAR1" else None
-
-
 def _refuse_table_format(store: Store, folder: str) -> None:
     """Looks above the input too, which may name one partition of such a table."""
     top = _above_partitions(folder)
@@ -190,13 +187,12 @@ def _check_name(store: Store, folder: str, name: str) -> None:
         )
 
 
-def _check_entry(path: str, found: list[SourceFile], skipped: list[str]) -> None:
+def _check_entry(path: str, found: list[SourceFile]) -> None:
     if not found:
-        others = f" It has only {listed(skipped, 3)}." if skipped else ""
-        raise DataError(f"No Parquet or CSV files found at {path}.{others} Check the path.")
+        raise DataError(f"No files found at {path}. Check the path.")
     if len(found) > MAX_FILES:
         raise DataError(f"{path} has over {MAX_FILES:,} files. Compact them, or narrow the path.")
-    if other := next((file for file in found if file.is_csv != found[0].is_csv), None):
+    if other := next((file for file in found if file.format != found[0].format), None):
         raise DataError(
             f"{path} holds both Parquet and CSV ({found[0].name}, {other.name}), which may be the "
             "same rows twice. Use a glob such as *.parquet, or list both kinds."
