@@ -157,10 +157,8 @@ def test_what_init_prints_runs_unedited(site, name):
 def test_init_takes_what_it_needs_to_read_a_csv_file_and_writes_it_down(site):
     lines = (f"{x},{'défaut' if n == 3 else y},{n}%\n" for n, (x, y) in enumerate(gaussian(20, 2)))
     path = site.write(("x,y,share\n" + "".join(lines)).encode("cp1252"), "a.csv")
-    given = []
-    for key, value in {"input.csv.encoding": "cp1252", "input.null_values": "[défaut]"}.items():
-        assert f"--set {key}=VALUE" in invoke("init", path, *given).stderr
-        given += ["--set", f"{key}={value}"]
+    given = ["--set", "input.csv.encoding=cp1252"]
+    assert "--set input.csv.encoding=VALUE" in invoke("init", path).stderr
     (site.root / "job.yaml").write_text(invoke("init", path, *given).stdout)
     summary = mahalpipe.run(site.root / "job.yaml", overrides=[f"output={site.output}"])
     assert (summary["features"], summary["rows"]["scored"]) == (["x", "y"], 20)

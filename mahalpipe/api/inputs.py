@@ -14,7 +14,7 @@ from mahalpipe.job import Settings, Source, settings_from
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.pipeline.failures import explained
 from mahalpipe.sources.bad_files import without_bad_files
-from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
+from mahalpipe.sources.copies import Copies, csv_needs
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.open import Opener, is_path
 from mahalpipe.sources.units import Unit
@@ -76,7 +76,7 @@ def with_dataset(
             # A table is already here, so a cluster that merely happens to be active is passed over.
             settings = settings.model_copy(update={"scheduler": "threads"})
         engine = stack.enter_context(Engine(settings))
-        opener = Opener(CsvCopies(engine, Cache(Store(), f"{scratch}/csv"), csv_needs(job, saved)))
+        opener = Opener(Copies(engine, Cache(Store(), f"{scratch}/csv"), csv_needs(job, saved)))
         section = "input" if source is job.input else "train"
 
         def attempt() -> T:

@@ -14,7 +14,7 @@ from mahalpipe.api.inputs import Section, explaining_keywords, settings_for, wit
 from mahalpipe.api.order import require_one_order
 from mahalpipe.encoding import plain
 from mahalpipe.engine import Engine
-from mahalpipe.errors import JobError, warn_of
+from mahalpipe.errors import DataError, JobError, listed, warn_of
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.models import fit_model
 from mahalpipe.fitting.plan import FitPlan
@@ -24,10 +24,13 @@ from mahalpipe.model.adoption import adopted
 from mahalpipe.model.compare import compare_models
 from mahalpipe.model.document import load_model, save_model
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.spec import FitSpec
 from mahalpipe.report.summary import describe_model
 from mahalpipe.report.text import left_out_text
 from mahalpipe.scoring import columns as output_columns
+from mahalpipe.sources import roles
 from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.features import resolve_features
 from mahalpipe.sources.memory import kind_of
 from mahalpipe.sources.open import is_path
 from mahalpipe.sources.units import Unit
@@ -191,7 +194,8 @@ class Model:
 def fit(
     data: Any,
     *,
-    features: str | Sequence[str | Mapping[str, str]] = "*",
+    features: str | Sequence[str | Mapping[str, str]] | None = None,
+    exclude: str | Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     group_by: str | Sequence[str] | None = None,
     model: Section | None = None,
@@ -207,9 +211,13 @@ def fit(
 
     Each keyword but `columns` is the job's setting of that name. An array's columns are named by
     `columns`, or by `features` if it lists one name for each, or else x0, x1, ...
+
+    Without `features`, it takes the numeric columns that `mahalpipe init` would, and names the
+    others in a warning.
     """
     sections = {
-        "features": features,
+        "features": "*" if features is None else features,
+        "exclude": exclude,
         "group_by": group_by,
         "model": model,
         "outliers": outliers,
@@ -232,7 +240,8 @@ def fit(
         raise JobError("`columns` names the columns of an array. Choose a table's with `features`.")
 
     def fit_on(dataset: Dataset[Unit], started: Engine) -> FittedModel:
-        return fit_model(FitPlan.make(job, dataset), started)
+        chosen = job if features is not None or names else _with_measurements_only(job, dataset)
+        return fit_model(FitPlan.make(chosen, dataset), started)
 
     fitted = with_dataset(fit_on, data, job, job.training, None, names)
     if names and names != fitted.feature_names:
@@ -257,6 +266,22 @@ def compare(first: Model | PathLike, second: Model | PathLike) -> dict[str, Any]
     """What `mahalpipe compare --json` shows."""
     models = (each if isinstance(each, Model) else load(each) for each in (first, second))
     return compare_models(*(model.fitted for model in models))
+
+
+def _with_measurements_only(job: Settings, dataset: Dataset[Unit]) -> Settings:
+    catalog = dataset.catalog
+    unusable = roles.unusable_columns(dataset)
+    taken = resolve_features(job, catalog, FitSpec.from_job(job).reserved_columns)
+    samples = roles.first_values(dataset, [f.name for f in taken if not unusable.get(f.name, True)])
+    reasons = {name: roles.why_no_feature(name, values) for name, values in samples.items()}
+    left_out = {name: reason for name, reason in reasons.items() if reason}
+    if not left_out:
+        return job
+    named = listed((f"{name} ({reason})" for name, reason in left_out.items()), 20)
+    if len(left_out) == len(taken):
+        raise DataError(f"No column looks like a measurement: {named}. List them in `features`.")
+    warn_of([f"Not taken as features: {named}. To choose for yourself, pass `features`."])
+    return job.model_copy(update={"exclude": [*job.exclude, *left_out]})
 
 
 def _location(path: PathLike) -> str:

@@ -43,7 +43,7 @@ class FitPlan:
         """`evaluate` asks for a classifier's training accuracy. A holdout is always evaluated."""
         spec = FitSpec.from_job(job)
         decision = Decision.from_job(job)
-        features = resolve_features(job.features, dataset.catalog, spec.reserved_columns)
+        features = resolve_features(job, dataset.catalog, spec.reserved_columns)
         sampled = ESTIMATORS[spec.estimator].seeded or dataset.n_rows > sample_size(len(features))
         if not (sampled or spec.holdout or spec.method == "svm"):
             spec = replace(spec, seed=None)

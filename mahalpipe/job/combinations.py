@@ -25,6 +25,11 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
         "`alpha`, `fdr`, `top` and `distance` are different rules. Keep one.",
     ),
     (
+        "exclude",
+        lambda job: job.exclude and job.model.path and not job.features,
+        "`exclude` would be ignored: the saved model's features are fixed. Remove it.",
+    ),
+    (
         "group_by",
         lambda job: job.classify and job.group_by,
         "`classify` cannot be combined with `group_by`: a model holds either classes or groups. "

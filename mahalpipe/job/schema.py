@@ -18,6 +18,7 @@ from pydantic import (
 MAX_FEATURES = 5_000
 DEFAULT_LANDMARKS = 256
 DEFAULT_RETRIES = 2
+WHITESPACE = "whitespace"
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -53,8 +54,8 @@ def _encoding(name: str) -> str:
 
 def _separator(text: str) -> str:
     text = {"\\t": "\t", "tab": "\t"}.get(text, text)
-    if len(text.encode()) != 1 or text in '"\r\n':
-        raise ValueError("expected one character, such as ';'")
+    if text != WHITESPACE and (len(text.encode()) != 1 or text in '"\r\n'):
+        raise ValueError("expected one character, such as ';', or `whitespace`")
     return text
 
 
@@ -162,6 +163,9 @@ class Csv(Section):
     """How to read text tables."""
 
     separator: Annotated[str, AfterValidator(_separator)] | None = _key("Default: from the header")
+    header: bool | None = _key("Without one, the columns are column_1, column_2, ...")
+    skip_rows: Annotated[Whole, Field(le=500)] = _key("Rows under the header, such as units", 0)
+    sheet: Text | None = _key("For a workbook with several")
     decimal: Literal[".", ","] | None = _key("Default: from the first rows")
     encoding: Annotated[str, AfterValidator(_encoding)] = _key("Text encoding", "utf-8")
     date_format: Text | None = _key("How dates in text are spelled, such as %m/%d/%Y")
@@ -339,6 +343,7 @@ class Settings(Section):
     features: Annotated[
         list[FeatureEntry], _one_or_many(FeatureEntry), Field(max_length=MAX_FEATURES)
     ] = _key("Column names, patterns, and {name: SQL expression}", [])
+    exclude: Names = _key("Names and patterns that the patterns in `features` must not take", [])
     group_by: Names = _key("One model per value of these columns or partition keys", [])
     model: ModelSettings = _section("How the model is made", ModelSettings)
     outliers: Outliers = _section("Which rows are flagged", Outliers)

@@ -27,7 +27,7 @@ from mahalpipe.output.reconcile import (
 from mahalpipe.scoring import columns, scorer
 from mahalpipe.scoring.staging import ScoringPlan
 from mahalpipe.sources.batches import Reader
-from mahalpipe.sources.csv.copies import CsvCopies, csv_needs
+from mahalpipe.sources.copies import Copies, csv_needs
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
 from mahalpipe.sources.files.listing import SourceFile, overlapping_path
@@ -193,7 +193,7 @@ def make_plan(
     fitting = (mode != "score" or job.model.mean is not None) and not job.model.path
     path = job.model.path or folder.at("model.json")
     model = None if fitting else _saved_model(job, path, contents)
-    copies = CsvCopies(engine, folder.cache("csv", not force), csv_needs(job, model), previews)
+    copies = Copies(engine, folder.cache("csv", not force), csv_needs(job, model), previews)
     opener = Opener(copies, dict(bad_files or {}))
     scored = None
     if mode != "fit":
@@ -209,7 +209,7 @@ def make_plan(
         model = None if force else _current_model(fit.decision, fit_key, folder, contents)
     else:
         if job.features and scored:
-            features = resolve_features(job.features, scored.catalog, model.spec.reserved_columns)
+            features = resolve_features(job, scored.catalog, model.spec.reserved_columns)
             require_features(model, features, path, borrowed=bool(job.model.path))
         if not job.model.path and model.model_id == contents.manifest.model_id:
             fit_key = contents.manifest.fit_key

@@ -1,6 +1,5 @@
 """From a judged batch to its tally."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from mahalpipe.scoring.plane import Plane
 from mahalpipe.scoring.scorer import NO_LABEL, Scorer
 from mahalpipe.scoring.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
 from mahalpipe.sources.batches import Batch
+from mahalpipe.sources.roles import looks_like_id
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Floats, Ints, select, stacked
 from mahalpipe.stats.counts import Counts, log_bins
@@ -21,16 +21,6 @@ from mahalpipe.stats.reference import CLEAR_RATE
 from mahalpipe.stats.selection import PValueCounts, leading
 
 _CLEAR_BITS = 3
-
-
-def looks_like_id(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(
-        re.search(
-            r"(^|[\W_])(id|uuid|guid|key|index|serial|zip|zipcode|postcode)($|[\W_])|编号|序号",
-            words,
-        )
-    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

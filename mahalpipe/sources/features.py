@@ -1,10 +1,11 @@
 """From the job's `features` to the input's columns."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from mahalpipe.errors import DataError, JobError, listed
+from mahalpipe.job import Settings
 from mahalpipe.job.schema import MAX_FEATURES
 from mahalpipe.model.spec import Feature
 from mahalpipe.sources.arrow import is_number
@@ -16,9 +17,11 @@ def is_pattern(text: str) -> bool:
 
 
 def resolve_features(
-    entries: Sequence[str | dict[str, str]], catalog: Catalog, reserved: Collection[str | None]
+    job: Settings, catalog: Catalog, reserved: Collection[str | None]
 ) -> tuple[Feature, ...]:
     """Patterns take numeric columns in the input's order, but never the `reserved` ones."""
+    entries = job.features
+    passed_over = {*reserved, *excluded_columns(job.exclude, catalog)}
     stated = [entry if isinstance(entry, str) else next(iter(entry)) for entry in entries]
     if repeated := [name for name, times in Counter(stated).items() if times > 1]:
         raise JobError(f"`features` names `{repeated[0]}` twice. Remove one.")
@@ -33,7 +36,7 @@ def resolve_features(
                 )
             features[name] = Feature(name)
         else:
-            for match in _matches(name, catalog, reserved):
+            for match in _matches(name, catalog, passed_over):
                 features.setdefault(match, Feature(match))
     if len(features) > MAX_FEATURES:
         raise JobError(
@@ -41,6 +44,15 @@ def resolve_features(
             "Narrow the patterns."
         )
     return tuple(features.values())
+
+
+def excluded_columns(entries: Sequence[str], catalog: Catalog) -> Iterator[str]:
+    for entry in entries:
+        if entry in catalog or not is_pattern(entry):
+            catalog.require(entry, "exclude", everywhere=False)
+            yield entry
+        else:
+            yield from (name for name in catalog.names if fnmatchcase(name, entry))
 
 
 def _matches(pattern: str, catalog: Catalog, reserved: Collection[str | None]) -> list[str]:
@@ -55,7 +67,8 @@ def _matches(pattern: str, catalog: Catalog, reserved: Collection[str | None]) -
     ]
     if not matches:
         raise DataError(
-            f"`{pattern}` in `features` matches no numeric column of {catalog.schemas[0][0]}. "
+            f"`{pattern}` in `features` matches no numeric column of {catalog.schemas[0][0]} "
+            "that is free to be a feature. "
             f"Its columns are: {listed(catalog.names, 12)}."
         )
     return matches

@@ -12,8 +12,8 @@ from mahalpipe.errors import BadFilesError, DataError, listed
 from mahalpipe.job import Source
 from mahalpipe.sources.bad_files import damage_within
 from mahalpipe.sources.catalog import Catalog
+from mahalpipe.sources.copies import Copies
 from mahalpipe.sources.csv.columns import agreed_columns
-from mahalpipe.sources.csv.copies import CsvCopies
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.files.footers import ParquetSource, read_footer
 from mahalpipe.sources.files.listing import Listing, SourceFile, list_files
@@ -37,7 +37,7 @@ class Opener:
     A `section` is the part of the job that describes a source: `input` or `train`.
     """
 
-    copies: CsvCopies
+    copies: Copies
     bad_files: dict[str, str] = field(default_factory=dict)  # by path: why each cannot be read
     skipped: dict[SourceFile, str] = field(default_factory=dict)  # those of them that it left out
     _listings: dict[tuple[str, ...], Listing] = field(default_factory=dict)

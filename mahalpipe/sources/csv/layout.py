@@ -1,56 +1,33 @@
-"""Finding a CSV file's header row and separator from the columns that the job names."""
+"""Finding where a text table's rows start, and what its columns are, from what the job names."""
 
 import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import islice
-
-import pyarrow as pa
+from itertools import islice, takewhile
+from typing import NamedTuple
 
 from mahalpipe.errors import DataError, listed
-from mahalpipe.job.schema import Csv
+from mahalpipe.job.schema import WHITESPACE, Csv
+from mahalpipe.sources.csv.first_rows import NUMBER, are_values, is_units, may_be_data
+from mahalpipe.sources.csv.needs import Needs
+from mahalpipe.sources.csv.text import Text, UnstatedError, delimiter_of, tabbed
 from mahalpipe.sources.csv.values import MARKERS
-from mahalpipe.sources.files.listing import SourceFile
 
 HEADER_WITHIN_ROWS = 100
+MAX_ROW_BYTES = 1 << 21
 _SAMPLE_ROWS = 1_000
-_HEAD_CHARACTERS = 1 << 21
-# In any country's spelling, but not a date such as 01.03.2026.
-_NUMBER = re.compile(
-    r"(?!.*\.\d\d?\.)[-+\u2212]?[\d.,' \u00a0\u202f]*\d[.,]?([eE][-+]?\d+)?|true|false", re.I
-)
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a job asks of a CSV file's columns."""
+class Row(NamedTuple):
+    """A row that is not blank, with the lines that it starts and ends on."""
 
-    numbers: tuple[str, ...]  # features, their patterns, and the weight
-    computed: tuple[str, ...] = ()  # used in derived features
-    filtered: tuple[str, ...] = ()  # used in `where`
-    keys: tuple[str, ...] = ()  # groups
-    label: str | None = None
-    others: tuple[str, ...] = ()
-    keep_all: bool = True
-    null_values: tuple[list[str] | dict[str, list[str]], ...] = ()  # the job's and the model's
-    exploring: bool = False  # a pattern passes over a column with values such as 007 or 12%
-
-    @property
-    def names(self) -> list[str]:
-        label = [self.label] if self.label else []
-        return [*self.numbers, *self.computed, *self.filtered, *self.keys, *label, *self.others]
-
-    def codes(self, name: str) -> list[str]:
-        """Those that are text. One that is a number is found once the cells are numbers."""
-        lists = (
-            each.get(name, []) if isinstance(each, dict) else each for each in self.null_values
-        )
-        return [code for codes in lists for code in codes if _value(code) is None]
+    first_line: int
+    last_line: int
+    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -66,106 +43,195 @@ class Layout:
     label_markers: list[str]  # what means that a row has no label
 
 
-def _value(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
-
-
 def folded(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
-@contextmanager
-def open_bytes(file: SourceFile) -> Iterator[pa.NativeFile]:
-    raw = file.store.open(file.path, streaming=True) if file.store.remote else pa.OSFile(file.path)
-    with raw, pa.input_stream(raw, "gzip" if file.path.lower().endswith(".gz") else None) as stream:
-        yield stream
+def find_layout(text: Text, needs: Needs, settings: Csv) -> Layout:
+    path = text.file.path
+    head = _head(text)
+    stated = "," if text.sheet is not None else settings.separator
+    tables = {each: _rows(head, each) for each in ([stated] if stated else ",;\t|")}
+    if not stated and all(_usual_width(rows) < 2 for rows in tables.values()):
+        tables[WHITESPACE] = _rows(head, WHITESPACE)
+    if not any(tables.values()):
+        raise DataError(f"{path} is empty: it has no header row. Remove it.")
+
+    separator, place = _find_header(path, tables, needs, settings.header)
+    rows = tables[separator][place:]
+    first = rows[0]
+    if settings.header is False:
+        header = [f"column_{number}" for number in range(1, len(first.cells) + 1)]
+        header_lines = first.first_line - 1
+    else:
+        header = _aligned(first.cells, rows[1 + settings.skip_rows :])
+        header_lines = rows.pop(0).last_line
+    if skipped := rows[: settings.skip_rows]:
+        header_lines = skipped[-1].last_line
+    rows = [row for row in rows[settings.skip_rows :] if len(row.cells) == len(header)]
+
+    names = _spell(header, needs)
+    columns = {
+        name: [row.cells[at].strip() for row in rows]
+        for at, name in enumerate(names)
+        if header[at].strip()
+    }
+    numeric = [n for n, cells in columns.items() if _is_numeric(n, cells, needs, settings.decimal)]
+    declared = any(name in needs.names for name in numeric)
+    if settings.header is None and not declared and are_values(header, [r.cells for r in rows]):
+        raise _no_header(path, first)
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise DataError(
+            f"{path}, line {first.last_line}: two columns are named `{repeated[0]}`. Rename one."
+        )
+    _refuse_units(path, rows, [names.index(name) for name in numeric], needs, names, settings)
+    computed = [name for name in numeric if not needs.is_feature(name)]
+    unnamed = [name for name in names if name not in columns]
+    markers = _label_markers(columns.get(needs.label or "", []), needs)
+    return Layout(separator, header_lines, names, unnamed, numeric, computed, markers)
 
 
-@contextmanager
-def open_text(file: SourceFile, encoding: str) -> Iterator[io.TextIOWrapper]:
-    try:
-        with open_bytes(file) as stream:
-            yield io.TextIOWrapper(
-                stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline=""
-            )
-    except UnicodeError:
-        raise wrong_encoding(file, encoding) from None
+def _head(text: Text) -> str:
+    with text.open() as stream:
+        head = stream.read(MAX_ROW_BYTES)
+    if "\0" in head:
+        raise DataError(
+            f"{text.file.path} has NUL bytes in it. If it is UTF-16, set `csv.encoding: utf-16` "
+            "under `input`; otherwise it is damaged or no text table, so export it again."
+        )
+    if len(head) == MAX_ROW_BYTES and not re.search(r"[\r\n]", head):
+        raise row_too_long(text.file.path, 1)
+    return head
 
 
-def wrong_encoding(file: SourceFile, encoding: str) -> DataError:
+def row_too_long(path: str, line: int) -> DataError:
     return DataError(
-        f"{file.path} is not {encoding} text. Set `csv.encoding` under `input` (such as cp1252, "
-        "gbk or utf-16), or save the file as UTF-8."
+        f"{path}, line {line}: the row is longer than the limit of 2 MB. Shorten it, or save the "
+        "table as Parquet."
     )
 
 
-def find_layout(file: SourceFile, needs: Needs, settings: Csv) -> Layout:
-    with open_text(file, settings.encoding) as text:
-        head = text.read(_HEAD_CHARACTERS)
-    if "\0" in head:
-        raise DataError(
-            f"{file.path} has NUL bytes in it. If it is UTF-16, set `csv.encoding: utf-16` under "
-            "`input`; otherwise it is damaged, so export it again."
+def _rows(head: str, separator: str) -> list[Row]:
+    def each_row() -> Iterator[Row]:
+        lines = io.StringIO(head, newline="")
+        reader = csv.reader(
+            map(tabbed, lines) if separator == WHITESPACE else lines,
+            delimiter=delimiter_of(separator),
+            skipinitialspace=True,
         )
-    spellings = {folded(name): name for name in needs.names}
-    patterns = [name for name in spellings if re.search(r"[*?\[]", name)]
+        start = 1
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield Row(start, reader.line_num, cells)
+                start = reader.line_num + 1
+        except csv.Error:  # an endless cell: the wrong separator, or what the full read reports
+            return
 
+    return list(islice(each_row(), _SAMPLE_ROWS))
+
+
+def _usual_width(rows: list[Row]) -> int:
+    return Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else 0
+
+
+def _find_header(
+    path: str, tables: dict[str, list[Row]], needs: Needs, has_header: bool | None
+) -> tuple[str, int]:
+    """The separator, and the place of the row that names most of the job's columns. Failing
+    that, of the first row that is as wide as the table."""
+    spellings = set(map(folded, needs.names))
+    patterns = [name for name in spellings if re.search(r"[*?\[]", name)]
     specific = [pattern for pattern in patterns if pattern.strip("*?")]
 
     def is_wanted(cell: str, wildcards: bool) -> bool:
         name = folded(cell)
-        if name in spellings or not name or _NUMBER.fullmatch(cell.strip()):
+        if name in spellings or not name or NUMBER.fullmatch(cell.strip()):
             return name in spellings
         usable = patterns if wildcards and name not in MARKERS else specific
         return any(fnmatchcase(name, pattern) for pattern in usable)
 
-    candidates: list[tuple[tuple[int, ...], str, list[tuple[int, list[str]]], int]] = []
-    for separator in settings.separator or ",;\t|":
-        rows = list(islice(_records(head, separator), _SAMPLE_ROWS))
+    candidates = []
+    for separator, rows in tables.items():
         below_data = False
-        widths = Counter(len(cells) for _, cells in rows)
-        for place, (_, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
+        widths = Counter(len(row.cells) for row in rows)
+        for place, (_, _, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
             usual = widths[len(cells)] * 2 > len(rows)
-            # Below what may be data, `*` would take a row with some stray text for the header.
-            wildcards = not (below_data and _may_be_data(cells))
-            fit = (sum(is_wanted(cell, wildcards) for cell in cells), usual, len(cells))
-            candidates.append(((*fit, widths[len(cells)], -place), separator, rows, place))
-            below_data = below_data or (usual and _may_be_data(cells))
-    if not candidates:
-        raise DataError(f"{file.path} is empty: it has no header row. Remove it.")
-    best, separator, rows, place = max(candidates, key=lambda candidate: candidate[0])
-    if not best[0]:
-        raise DataError(
-            f"{file.path} has no header row that names any of {listed(needs.names)} in its first "
-            f"{HEADER_WITHIN_ROWS} rows. It starts with {head.strip().splitlines()[0][:80]!r}. "
-            "Check the names, or set `csv.separator` or `csv.encoding`."
+            # A row that may be data is the header only if it is the table's first.
+            wildcards = not may_be_data(cells) or (usual and not below_data)
+            n_wanted = sum(is_wanted(cell, wildcards) for cell in cells)
+            if has_header is False or (below_data and not specific and "*" in patterns):
+                n_wanted = 0
+            elif usual and len(cells) > 1 and not below_data and "*" in patterns:
+                n_wanted = max(n_wanted, 1)
+            candidates.append((n_wanted, usual, len(cells), widths[len(cells)], -place, separator))
+            below_data = below_data or (usual and _is_mostly_numbers(cells))
+    n_wanted, *_, height, separator = max(candidates, key=lambda candidate: candidate[:-1])
+    first = tables[separator][-height]
+    if n_wanted or has_header is False or "*" in patterns:
+        return separator, -height
+    if has_header is None and are_values(first.cells, [r.cells for r in tables[separator][1:]]):
+        raise _no_header(path, first)
+    start = delimiter_of(separator).join(tables[separator][0].cells)
+    raise DataError(
+        f"{path} has no header row that names any of {listed(needs.names)} in its first "
+        f"{HEADER_WITHIN_ROWS} rows. It starts with {start[:80]!r}. "
+        "Check the names, or set `csv.separator` or `csv.encoding`."
+    )
+
+
+def _is_mostly_numbers(cells: list[str]) -> bool:
+    return 2 * sum(bool(NUMBER.fullmatch(cell.strip())) for cell in cells) > len(cells)
+
+
+def _no_header(path: str, first: Row) -> UnstatedError:
+    return UnstatedError(
+        f"{path}, line {first.first_line}: {listed(first.cells, 4)} look like values, not names. "
+        "If it has no header row, set `csv.header: false` under `input`, and the columns are "
+        "column_1, column_2 and so on. If this is one, set `csv.header: true`.",
+        "header",
+        False,
+        "the first row holds values, not names",
+    )
+
+
+def _aligned(header: list[str], below: list[Row]) -> list[str]:
+    """The header with a cell for each column, where it is one off for a known reason."""
+    surplus = _usual_width(below) - len(header) if below else 0
+    rows = [row.cells for row in below if len(row.cells) == len(header) + surplus]
+    if surplus == -1 and header[0].strip() in ("#", "%"):  # a header written as a comment
+        return header[1:]
+    if surplus == -1 and not header[-1].strip():
+        return header[:-1]
+    if surplus == 1 and not any(cells[-1].strip() for cells in rows):  # a closing separator
+        return [*header, ""]
+    row_names = {cells[0] for cells in rows if not re.fullmatch(r"\s*-?\d*[.,]\d+\s*", cells[0])}
+    if surplus == 1 and len(row_names) == len(below) > 1:  # as R writes them
+        return ["", *header]
+    return header
+
+
+def _refuse_units(
+    path: str, rows: list[Row], numeric: list[int], needs: Needs, names: list[str], settings: Csv
+) -> None:
+    sample = [row.cells for row in rows]
+    codes = {code.lower() for at in numeric for code in needs.codes(names[at])}
+    units = list(takewhile(lambda row: is_units(row.cells, sample, numeric, codes), rows[:10]))
+    if units and len(units) < len(rows):
+        count = settings.skip_rows + len(units)
+        shown = listed(filter(None, (units[0].cells[at].strip() for at in numeric)), 4)
+        raise UnstatedError(
+            f"{path}, line {units[0].first_line}: {shown} look like units or notes, not values. "
+            f"Set `csv.skip_rows: {count}` under `input`.",
+            "skip_rows",
+            count,
+            f"under the header: {shown}",
         )
 
-    line, header = rows[place]
-    names = _spell(header, spellings, patterns)
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise DataError(
-            f"{file.path}, line {line}: two columns are named `{repeated[0]}`. Rename one."
-        )
-    sample = [cells for _, cells in rows[place + 1 :] if len(cells) == len(names)]
-    columns = {
-        name: [cells[at].strip() for cells in sample]
-        for at, name in enumerate(names)
-        if header[at].strip()
-    }
-    numeric = [name for name, cells in columns.items() if _is_numeric(name, cells, needs)]
-    if numeric and all(n not in needs.names and _lies_among(n, columns[n]) for n in numeric):
-        raise DataError(
-            f"{file.path}, line {line}: {listed(numeric, 3)} look like values, not names. Add a "
-            "header row or, if this is one, list its names in `features`."
-        )
-    computed = [name for name in numeric if not _is_feature(name, needs)]
-    unnamed = [name for name in names if name not in columns]
-    markers = _label_markers(columns.get(needs.label or "", []), needs)
-    return Layout(separator, line, names, unnamed, numeric, computed, markers)
+
+def _breaks_mark(cell: str, decimal: str) -> bool:
+    other = "," if decimal == "." else "."
+    return bool(re.search(rf"[{other}](?!\d{{3}}(\D|$))", cell))
 
 
 def _label_markers(cells: list[str], needs: Needs) -> list[str]:
@@ -173,35 +239,13 @@ def _label_markers(cells: list[str], needs: Needs) -> list[str]:
     if any(isinstance(each, dict) and needs.label in each for each in needs.null_values):
         return [""]
     values = [cell for cell in cells if cell.lower() not in MARKERS]
-    numbered = values and all(map(_NUMBER.fullmatch, values))
+    numbered = values and all(map(NUMBER.fullmatch, values))
     return [marker for marker in MARKERS if numbered or marker != "none"]
 
 
-def _may_be_data(cells: list[str]) -> bool:
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    return 2 * len(filled) > len(cells) and any(map(_NUMBER.fullmatch, filled))
-
-
-def _lies_among(name: str, cells: list[str]) -> bool:
-    """Numbers that head columns, such as years or wavelengths, are far from the values below."""
-    own, *below = (_value(cell.replace(",", ".")) for cell in (name, *cells))
-    values = [value for value in below if value is not None]
-    if own is None or not values:
-        return False
-    spread = max(values) - min(values)
-    return min(values) - spread <= own <= max(values) + spread
-
-
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line that it ends on."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
-    except csv.Error:  # an endless cell: the wrong separator, or a fault that the full read reports
-        return
-
-
-def _spell(header: list[str], spellings: dict[str, str], patterns: list[str]) -> list[str]:
+def _spell(header: list[str], needs: Needs) -> list[str]:
+    spellings = {folded(name): name for name in needs.names}
+    patterns = [name for name in spellings if re.search(r"[*?\[]", name)]
     cells = [cell.strip() for cell in header]
     names = []
     for place, cell in enumerate(cells, 1):
@@ -216,27 +260,25 @@ def _spell(header: list[str], spellings: dict[str, str], patterns: list[str]) ->
     return names
 
 
-def _is_feature(name: str, needs: Needs) -> bool:
-    return name in needs.numbers or any(fnmatchcase(name, each) for each in needs.numbers)
-
-
-def _is_numeric(name: str, cells: list[str], needs: Needs) -> bool:
+def _is_numeric(name: str, cells: list[str], needs: Needs, decimal: str | None) -> bool:
     """Judged by most cells, so that stray text is an error rather than a lost feature."""
     if name in needs.numbers:
         return True
     if name in needs.keys or name == needs.label:
         return False
     in_expression = name in needs.computed or name in needs.filtered
-    if not (in_expression or _is_feature(name, needs)):
+    if not (in_expression or needs.is_feature(name)):
         return False
     missing = {*MARKERS, *map(str.lower, needs.codes(name))}
     values = [cell for cell in cells if cell.lower() not in missing]
     if in_expression or needs.exploring:
         if any(re.match(r"0\d", cell) for cell in values):
             return False
+        if decimal and 10 * sum(_breaks_mark(cell, decimal) for cell in values) > len(values):
+            return False  # lists, such as 1,2
     else:  # 12% is a number in disguise, and a dash stands for a value of either kind
         values = [cell.strip("%$€£¥ ") for cell in values if re.search(r"\w", cell)] or values
-    n_numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in values)
-    if name in needs.computed or _is_feature(name, needs):
+    n_numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in values)
+    if name in needs.computed or needs.is_feature(name):
         return 2 * n_numbers >= len(values)
     return n_numbers == len(values)

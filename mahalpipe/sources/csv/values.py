@@ -5,21 +5,29 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.sources.arrow import nulled, text_array, truths
+from mahalpipe.sources.arrow import nulled, numbers, text_array, truths
 from mahalpipe.stats.arrays import Mask
 
 MARKERS = ["", "na", "n/a", "#n/a", "#na", "<na>", "nan", "null", "none", "\\n"]
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 # 1,234 or 1.234: three decimals, or a thousand.
 AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
+_PADDED_QUOTES = r'^\s+"([^"]*)"\s*$'
 _GROUPS = {".": "[, '\u00a0\u202f]", ",": "[. '\u00a0\u202f]"}
 
 
 class NotANumberError(ValueError):
-    """The cell in this row is no number."""
+    """The cells in these rows are no numbers."""
 
-    def __init__(self, row: int) -> None:
-        self.row = row
+    def __init__(self, bad: Mask) -> None:
+        self.rows = np.flatnonzero(bad)
+
+
+def value_of(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
 
 
 def matching(cells: pa.Array, pattern: str) -> Mask:
@@ -28,11 +36,23 @@ def matching(cells: pa.Array, pattern: str) -> Mask:
     return truths(pc.match_substring_regex(cells, pattern))
 
 
-def cleaned(cells: pa.Array, markers: Sequence[str] = MARKERS) -> pa.Array:
-    """Trimmed, with the markers as nulls, whatever their case."""
+def unpadded(cells: pa.Array) -> pa.Array:
+    """Padding also hides a cell's quotes from the parser."""
     import pyarrow.compute as pc
 
-    cells = pc.utf8_trim_whitespace(cells)
+    trimmed = pc.utf8_trim_whitespace(cells)
+    if trimmed.equals(cells):
+        return cells
+    if truths(pc.starts_with(trimmed, '"')).any():
+        trimmed = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, _PADDED_QUOTES, r"\1"))
+    return nulled(trimmed, numbers(pc.binary_length(trimmed), null=1) == 0)
+
+
+def cleaned(cells: pa.Array, markers: Sequence[str] = MARKERS) -> pa.Array:
+    """Without padding, and with the markers as nulls, whatever their case."""
+    import pyarrow.compute as pc
+
+    cells = unpadded(cells)
     lowered = text_array([marker.lower() for marker in markers])
     return nulled(cells, truths(pc.is_in(pc.utf8_lower(cells), lowered)))
 
@@ -64,8 +84,9 @@ def parse_numbers(cells: pa.Array, mark: str, stated: bool, codes: Sequence[str]
         grouped = matching(cells, rf"^[-+]?[1-9]\d{{0,2}}({_GROUPS[mark]}\d{{3}})+([{mark}]\d*)?$")
         if not stated:
             grouped &= ~matching(cells, AMBIGUOUS % other)
-        if (stray := truths(pc.match_substring(cells, other)) & ~grouped).any():
-            raise NotANumberError(int(stray.argmax()))
+        stray = truths(pc.match_substring(cells, other)) & ~grouped
+        if stray.any():
+            raise NotANumberError(stray)
     cells = pc.replace_substring(pc.replace_substring(cells, other, ""), mark, ".")
     try:
         return cells.cast(pa.float64())
@@ -77,7 +98,7 @@ def parse_numbers(cells: pa.Array, mark: str, stated: bool, codes: Sequence[str]
     for _ in range(5):
         cells = pc.replace_substring_regex(cells, spaced, r"\1\2")
     if (bad := truths(cells.is_valid()) & ~matching(cells, _NUMBER)).any():
-        raise NotANumberError(int(bad.argmax()))
+        raise NotANumberError(bad)
     return cells.cast(pa.float64())
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 
 import polars as pl
+import pyarrow as pa
 
 _CLOCKS = ("", "%H", "%H:%M", "%H:%M:%S%.f", "%I:%M %p", "%I:%M:%S %p")
 _ZONE = r"(\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(Z|UTC|[-+]\d\d(?::?\d\d)?)$"
@@ -123,6 +124,21 @@ def _in_proven_order(texts: pl.Series) -> pl.Series:
             texts.name, f"{texts.filter(differ)[0]!r} could have the day or the month first"
         )
     return min(first, second, key=pl.Series.null_count)
+
+
+def proven_date_format(cells: pa.Array) -> tuple[str, str] | None:
+    """The format of dates with the year last, and a date that rules out the other order."""
+    texts = pl.Series(cells.cast(pa.string())).drop_nulls()
+    parts = texts.str.extract_groups(r"^(\d\d?)([-/.])(\d\d?)[-/.]\d{4}\b").struct.unnest()
+    if not len(parts) or parts.null_count().row(0)[0]:
+        return None
+    first, marks, second = parts
+    day_first = first.cast(pl.Int8) > 12
+    month_first = second.cast(pl.Int8) > 12
+    if day_first.any() == month_first.any():
+        return None
+    order = ["%d", "%m", "%Y"] if day_first.any() else ["%m", "%d", "%Y"]
+    return marks[0].join(order), texts.filter(day_first | month_first)[0]
 
 
 def _with_clocks(date: str) -> list[str]:

@@ -1,66 +1,32 @@
-"""Streaming a CSV file into Parquet once, so that every pass has one reader."""
+"""A text table as batches: numbers where the job needs them, and faults by line and column."""
 
 import csv
 import json
+import re
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from itertools import islice
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice, starmap
 
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.parquet as pq
 
-from mahalpipe.encoding import digest
-from mahalpipe.errors import DataError
+from mahalpipe.errors import DataError, listed
 from mahalpipe.job.schema import Csv
-from mahalpipe.sources.arrow import filtered
+from mahalpipe.sources.arrow import filtered, to_arrow
 from mahalpipe.sources.csv import values as csv_values
-from mahalpipe.sources.csv.layout import Needs, find_layout, open_bytes, open_text, wrong_encoding
+from mahalpipe.sources.csv.layout import MAX_ROW_BYTES, find_layout, row_too_long
+from mahalpipe.sources.csv.needs import Needs
+from mahalpipe.sources.csv.text import Text, UnstatedError, delimiter_of
 from mahalpipe.sources.csv.totals import Totals
-from mahalpipe.sources.files.footers import check_unchanged, end_checksum, reading
 from mahalpipe.sources.files.listing import SourceFile
 
-_BLOCK_BYTES = 1 << 21  # the reader keeps a few dozen blocks in hand
-_ROW_GROUP_BYTES = 1 << 26
+_BLOCK_BYTES = MAX_ROW_BYTES  # the reader keeps a few dozen blocks in hand
+_MOST_WORDS = 20
+_NUMERAL = r"(?i)^\W*(\d|inf(inity)?$|true$|false$)"
 _LIMIT_LOCK = threading.Lock()
-
-
-def convert_csv(
-    file: SourceFile,
-    target: str,
-    needs: Needs,
-    settings: Csv,
-    between_blocks: Callable[[], None] = lambda: None,
-    max_blocks: int | None = None,
-) -> None:
-    """Features become float64. Other columns stay text, and the footer says what they could be."""
-    with reading(file):
-        conversion = _Conversion(file, needs, settings)
-        with pq.ParquetWriter(
-            target,
-            conversion.schema,
-            compression="none",
-            use_dictionary=False,
-            write_statistics=False,
-            write_page_checksum=True,
-        ) as writer:
-            pending: list[pa.RecordBatch] = []
-            for block in _read_ahead(islice(conversion.blocks(), max_blocks)):
-                between_blocks()
-                pending.append(conversion.convert(block))
-                if len(pending) * _BLOCK_BYTES >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.Table.from_batches(pending))
-                    pending = []
-            if pending:
-                writer.write_table(pa.Table.from_batches(pending))
-            conversion.refuse_totals()
-            source = [end_checksum(file), digest(needs, settings.model_dump())]
-            notes = {"mahalpipe.csv": conversion.notes(), "mahalpipe.source": source}
-            writer.add_key_value_metadata({key: json.dumps(each) for key, each in notes.items()})
-    check_unchanged(file)
 
 
 def _read_ahead(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -83,14 +49,25 @@ def _long_cells() -> Iterator[None]:
             csv.field_size_limit(previous)
 
 
-class _Conversion:
+class _BadCellsError(Exception):
+    """The first cell of a block's column that cannot be read as a number."""
+
+    def __init__(self, name: str, row: int, value: str) -> None:
+        self.name = name
+        self.row = row
+        self.value = value.strip()
+
+
+class TextTable:
     """One file on its way to Parquet, with what its rows have shown so far."""
 
     def __init__(self, file: SourceFile, needs: Needs, settings: Csv) -> None:
         self.file = file
         self.needs = needs
         self.settings = settings
-        self.layout = layout = find_layout(file, needs, settings)
+        self.text = Text.of(file, settings)
+        self.layout = layout = find_layout(self.text, needs, settings)
+        self.delimiter = delimiter_of(layout.separator)
         wanted = {*needs.names, *layout.numeric}
         names = [name for name in layout.names if needs.keep_all or name in wanted]
         features = set(layout.numeric) - set(layout.computed)
@@ -99,7 +76,10 @@ class _Conversion:
             (n, pa.string() if n in self.kinds else pa.float64()) for n in names
         )
         self.mark: str | None = settings.decimal
-        self.n_rows = self.blank_rows = self.marked_labels = 0
+        self.marked: set[str] = set()  # the columns that have shown the mark themselves
+        self.n_rows = 0
+        self.blank_rows = 0
+        self.marked_labels = 0
         self.totals = Totals(layout.numeric)
 
     def notes(self) -> dict[str, object]:
@@ -110,26 +90,35 @@ class _Conversion:
             "marked_labels": self.marked_labels,
         }
 
-    def blocks(self) -> Iterator[pa.RecordBatch]:
+    def batches(self, preview: bool) -> Iterator[pa.RecordBatch]:
+        blocks = _read_ahead(islice(self._blocks(), 1 if preview else None))
+        for block in blocks:
+            try:
+                yield self._convert(block)
+            except _BadCellsError as error:
+                raise self._explain(error, chain([block], blocks)) from None
+        self._refuse_totals()
+
+    def _blocks(self) -> Iterator[pa.RecordBatch]:
         """The rows that are not blank, as text."""
         layout = self.layout
         last = None
 
         def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
-            return "error" if row.text.replace(layout.separator, "").strip() else "skip"
+            return "error" if row.text.replace(self.delimiter, "").strip() else "skip"
 
         try:
-            with open_bytes(self.file) as stream:
+            with self.text.open_bytes(layout.separator) as (stream, encoding):
                 for block in pyarrow.csv.open_csv(
                     stream,
                     pyarrow.csv.ReadOptions(
                         block_size=_BLOCK_BYTES,
                         skip_rows=layout.header_lines,
                         column_names=layout.names,
-                        encoding=self.settings.encoding,
+                        encoding=encoding,
                     ),
                     pyarrow.csv.ParseOptions(
-                        delimiter=layout.separator,
+                        delimiter=self.delimiter,
                         newlines_in_values=True,
                         invalid_row_handler=on_ragged,
                     ),
@@ -146,7 +135,7 @@ class _Conversion:
                         last = block.columns[-1][-1].as_py()
                         yield block
         except UnicodeError:
-            raise wrong_encoding(self.file, self.settings.encoding) from None
+            raise self.text.wrong_encoding() from None
         except pa.ArrowInvalid as error:
             if self._count_rows():  # a header alone is a table with no rows
                 raise DataError(f"{self.file.path} cannot be read as CSV: {error}.") from None
@@ -154,8 +143,9 @@ class _Conversion:
         if last and ("\n" in last or "\r" in last):
             self._count_rows()
 
-    def convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
+    def _convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
         self.mark = self.mark or self._find_mark(block)
+        self._refuse_unclear_marks(block)
         columns = [
             (self._text if name in self.kinds else self._numbers)(block.column(name), name)
             for name in self.schema.names
@@ -170,9 +160,10 @@ class _Conversion:
         try:
             return csv_values.parse_numbers(cells, self.mark or ".", stated, self.needs.codes(name))
         except csv_values.NotANumberError as error:
-            raise self._bad_cell(cells, name, error.row) from None
+            raise _BadCellsError(name, int(error.rows[0]), cells[error.rows[0]].as_py()) from None
 
     def _text(self, cells: pa.Array, name: str) -> pa.Array:
+        cells = csv_values.unpadded(cells)
         markers = csv_values.MARKERS
         if name == self.needs.label:
             markers = self.layout.label_markers
@@ -188,7 +179,7 @@ class _Conversion:
         self.kinds[name] = kind
         return cells
 
-    def refuse_totals(self) -> None:
+    def _refuse_totals(self) -> None:
         if (row := self.totals.closing_row(self.n_rows)) is not None:
             raise DataError(
                 f"{self.file.path}, line {self._line_of(row)}: this row holds the totals or the "
@@ -196,31 +187,71 @@ class _Conversion:
             )
 
     def _find_mark(self, block: pa.RecordBatch) -> str | None:
-        columns = {name: block.column(name) for name in self.layout.numeric}
-        if mark := next(filter(None, map(csv_values.decimal_mark, columns.values())), None):
-            return mark
-        if self.layout.separator == ";":  # where a point often groups thousands
-            for name, cells in columns.items():
-                unclear = csv_values.matching(csv_values.cleaned(cells), csv_values.AMBIGUOUS % ".")
-                if unclear.any():
-                    raise self._bad_cell(cells, name, int(unclear.argmax()))
-        return None
+        marks = (csv_values.decimal_mark(block.column(name)) for name in self.layout.numeric)
+        return next(filter(None, marks), None)
 
-    def _bad_cell(self, cells: pa.Array, name: str, row: int) -> DataError:
-        line = self._line_of(self.n_rows + row)
-        value = cells[row].as_py()
-        place = f"{self.file.path}, line {line}, column `{name}`"
-        if csv_values.matching(
-            csv_values.cleaned(cells[row : row + 1]), csv_values.AMBIGUOUS % ".,"
-        )[0]:
+    def _refuse_unclear_marks(self, block: pa.RecordBatch) -> None:
+        """Where the mark may also group thousands, another column's use of it proves little."""
+        mark = self.mark or "."
+        if self.settings.decimal or (mark == "." and self.layout.separator != ";"):
+            return
+        for name in (name for name in self.layout.numeric if name not in self.marked):
+            cells = csv_values.cleaned(block.column(name))
+            unclear = csv_values.matching(cells, csv_values.AMBIGUOUS % mark)
+            if csv_values.decimal_mark(cells) == mark:
+                self.marked.add(name)
+            elif unclear.any() and (
+                self.mark in (None, self.delimiter)
+                or csv_values.matching(cells, r"^[-+]?\d{2,3}$").any()
+            ):
+                row = int(unclear.argmax())
+                raise _BadCellsError(name, row, cells[row].as_py())
+
+    def _explain(self, error: _BadCellsError, rest: Iterator[pa.RecordBatch]) -> DataError:
+        value = error.value
+        line = self._line_of(self.n_rows + error.row)
+        place = f"{self.file.path}, line {line}, column `{error.name}`"
+        if re.match(csv_values.AMBIGUOUS % ".,", value):
             return DataError(
                 f"{place}: {value!r} could be a decimal or a number of thousands. "
                 'Set `csv.decimal` under `input` to "." or ",".'
             )
-        return DataError(
-            f"{place}: {value!r} is not a number with {self.mark or '.'!r} as its decimal mark. "
-            "Correct it, or list it in `null_values` if it means a missing value."
+        if value == error.name:
+            return DataError(f"{place}: the header is repeated here. Remove that line.")
+        if not _is_word(value):
+            return DataError(
+                f"{place}: {value!r} is not a number with {self.mark or '.'!r} as its decimal "
+                "mark. Correct it, list it in `null_values` if it means a missing value, or leave "
+                "the column out."
+            )
+        words = self._words(value, rest)
+        return UnstatedError(
+            f"{place}: {value!r} is not a number. If the words among the numbers all mean a "
+            f"missing value, list them in `null_values`: {json.dumps(words, ensure_ascii=False)}.",
+            "null_values",
+            words,
+            f"{listed(words)} among numbers",
         )
+
+    def _words(self, first: str, blocks: Iterator[pa.RecordBatch]) -> list[str]:
+        """All that stand in for numbers, so that one run finds them."""
+        words = {first: None}
+        with suppress(DataError):  # any other fault waits for its turn
+            for block, name in ((block, name) for block in blocks for name in self.layout.numeric):
+                cells = csv_values.cleaned(block.column(name), self._markers(name))
+                found = cells.filter(to_arrow(~csv_values.matching(cells, _NUMERAL))).unique()
+                words |= dict.fromkeys(filter(None, found[:_MOST_WORDS].to_pylist()))
+                if len(words) >= _MOST_WORDS:
+                    break
+        return list(words)
+
+    def _markers(self, name: str) -> list[str]:
+        return [*csv_values.MARKERS, *self.needs.codes(name)]
+
+    def _within_limit(self, number: int, line: str) -> str:
+        if len(line.encode()) >= MAX_ROW_BYTES:
+            raise row_too_long(self.file.path, number)
+        return line
 
     def _line_of(self, row: int) -> int | str:
         with closing(self._lines()) as lines:
@@ -233,10 +264,11 @@ class _Conversion:
     def _lines(self) -> Generator[int, None, None]:
         """The line that each row starts on. Slow, and so used only to explain a failure."""
         width = len(self.layout.names)
-        with _long_cells(), open_text(self.file, self.settings.encoding) as text:
+        with _long_cells(), self.text.open(self.layout.separator) as text:
             line = self.layout.header_lines + 1
-            body = islice(text, self.layout.header_lines, None)
-            reader = csv.reader(body, delimiter=self.layout.separator, strict=True)
+            lines = enumerate(iter(lambda: text.readline(MAX_ROW_BYTES), ""), 1)
+            body = starmap(self._within_limit, islice(lines, self.layout.header_lines, None))
+            reader = csv.reader(body, delimiter=self.delimiter, strict=True)
             try:
                 for cells in reader:
                     if len(cells) != width and "".join(cells).strip():
@@ -253,3 +285,7 @@ class _Conversion:
                     f"{self.file.path}, line {line}: a quote is not closed properly ({error}). "
                     "Close it, and double any quote inside a value."
                 ) from None
+
+
+def _is_word(cell: str) -> bool:
+    return not re.search(_NUMERAL, cell)

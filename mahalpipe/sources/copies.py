@@ -1,4 +1,4 @@
-"""Each CSV file of a job is converted to Parquet once, and the copy kept in the output."""
+"""Each file of another format is converted to Parquet once, and the copy kept in the output."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.spec import FitSpec
-from mahalpipe.sources.csv.layout import Needs
+from mahalpipe.sources.csv.needs import Needs
 from mahalpipe.sources.files.footers import end_checksum
 from mahalpipe.sources.files.formats import Format
 from mahalpipe.sources.files.listing import SourceFile
@@ -47,6 +47,7 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
             keys=division.group_by,
             label=division.label,
             others=(*(() if keep == "all" else keep), *coded),
+            excluded=tuple(job.exclude),
             keep_all=keep == "all",
             null_values=tuple(filter(None, codes)),
         )
@@ -73,8 +74,9 @@ class Workers(Protocol):
 
 
 @dataclass(frozen=True, repr=False)
-class CsvCopies:
-    """The Parquet copies of CSV files. Each is made once, and kept until its file changes."""
+class Copies:
+    """The Parquet copies of files in other formats. Each is made once, and kept until its file
+    changes."""
 
     workers: Workers
     cache: Cache
@@ -103,7 +105,7 @@ class CsvCopies:
         if self.previews:
             self.previewed.update(pending)
             for item in pending.items():
-                self._made[item[0]] = _convert(self.previews, needs, settings, item, max_blocks=1)
+                self._made[item[0]] = _convert(self.previews, needs, settings, item, preview=True)
         elif pending:
             self.workers.work_on([(self.cache.store, self.cache.folder.rpartition("/")[0])])
             convert = partial(_convert, self.cache, needs, settings)
@@ -132,14 +134,14 @@ def _convert(
     needs: Needs,
     settings: Csv,
     item: tuple[str, SourceFile],
-    max_blocks: int | None = None,
+    preview: bool = False,
 ) -> Copy:
-    from mahalpipe.sources.csv.conversion import convert_csv
+    from mahalpipe.sources.conversion import convert
 
     key, file = item
     try:
         with cache.store.writing(_copy_path(cache, key)) as draft:
-            convert_csv(file, draft, needs, settings, check_cancelled, max_blocks)
+            convert(file, draft, needs, settings, check_cancelled, preview)
     except DataError as error:
         return str(error)
     cache.store.flush([_copy_path(cache, key)])  # before the record that vouches for it
