@@ -1,6 +1,7 @@
 """Checking the score files against the manifest, which may be lost, stale or right."""
 
 import re
+from base64 import b64decode
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -33,8 +34,12 @@ def is_whole(store: Store, path: str) -> bool:
     """Reads every page of a Parquet file, and checks it against its checksum."""
     try:
         deque(every_page(store, path), 0)
-        return True
-    except (OSError, pa.ArrowException) as error:
+        # The footer has no checksum, but it holds the columns twice.
+        with store.open(path) as file:
+            footer = pq.read_metadata(file)
+        written = pa.ipc.read_schema(pa.py_buffer(b64decode(footer.metadata[b"ARROW:schema"])))
+        return bool(written.names == footer.schema.to_arrow_schema().names)
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         if getattr(error, "errno", None) or isinstance(error, MemoryError):
             raise
         return False

@@ -222,7 +222,8 @@ def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: Outp
         folder.tidy("tallies", set(map(staged.due.scoring.tally_key, staged.due.reconciled.due)))
         current = {scope for entry in staged.due.scoring.wanted for scope in entry.scopes}
         entries = (*staged.due.reconciled.due, *staged.due.reconciled.history)
-        folder.tidy("rows", {entry.key for entry in entries if entry.scopes.keys() <= current})
+        if not plan.skipped:  # a skipped file may yet prove to repeat the rows of those that left
+            folder.tidy("rows", {entry.key for entry in entries if entry.scopes.keys() <= current})
     if plan.fit and model.provenance.files_read:
         folder.tidy("moments", model.provenance.cache_keys)
     if staged and (plan.fit or plan.job.model.path):

@@ -57,7 +57,7 @@ def is_units(
         for at in numeric
         if (cell := cells[at].strip().lower()) not in (*MARKERS, *codes)
         and not NUMBER.fullmatch(cell)
-        and re.search(r"[^\W\d]|^%$", cell)
+        and re.search(r"[^\W\d]|^\W*[-%]\W*$", cell)
         and not re.match(r"[-+]?(inf|\d*[.,]\d)", cell)
         and sum(row[at] == cells[at] for row in sample) <= 2
     ]

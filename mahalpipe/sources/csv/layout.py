@@ -20,6 +20,7 @@ from mahalpipe.sources.csv.values import MARKERS
 HEADER_WITHIN_ROWS = 100
 MAX_ROW_BYTES = 1 << 21
 _SAMPLE_ROWS = 1_000
+_RUN_OF_NUMBERS = re.compile(r"(?=.*\d  +-?\d)(?=.*\.)[-+\d.eE ]+")
 
 
 class Row(NamedTuple):
@@ -52,8 +53,9 @@ def find_layout(text: Text, needs: Needs, settings: Csv) -> Layout:
     head = _head(text)
     stated = "," if text.sheet is not None else settings.separator
     tables = {each: _rows(head, each) for each in ([stated] if stated else ",;\t|")}
-    if not stated and all(_usual_width(rows) < 2 for rows in tables.values()):
-        tables[WHITESPACE] = _rows(head, WHITESPACE)
+    if not stated and not any(map(_splits_numbers, tables.values())):
+        narrow = {each: rows for each, rows in tables.items() if _usual_width(rows) < 2}
+        tables = narrow | {WHITESPACE: _rows(head, WHITESPACE)}
     if not any(tables.values()):
         raise DataError(f"{path} is empty: it has no header row. Remove it.")
 
@@ -133,6 +135,12 @@ def _rows(head: str, separator: str) -> list[Row]:
 
 def _usual_width(rows: list[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else 0
+
+
+def _splits_numbers(rows: list[Row]) -> bool:
+    """Whether a separator gives several columns, and leaves no run of numbers in one."""
+    runs = sum(any(map(_RUN_OF_NUMBERS.fullmatch, row.cells)) for row in rows[:50])
+    return _usual_width(rows) > 1 and 2 * runs <= len(rows[:50])
 
 
 def _find_header(
