@@ -81,7 +81,9 @@ def why_no_feature(name: str, values: Floats) -> str:
         return "looks like a time"
     if (known != np.rint(known)).any():
         return ""
-    if looks_like_id(name):
+    distinct = len(np.unique(known)) == len(known)
+    # A heat index is a measurement, and a machine's id repeats too.
+    if looks_like_id(name) and (distinct or not _has_word(name, "key|index")):
         return "looks like an id"
     if _has_word(name, _TRUTH) and (np.abs(known) <= 1).all():
         return LABEL
@@ -89,6 +91,6 @@ def why_no_feature(name: str, values: Floats) -> str:
         return "looks like a row number"
     if re.fullmatch(_UNNAMED, name):
         return "looks like an index"
-    if name == "column_1" and len(np.unique(known)) == len(known) and rises:
+    if name == "column_1" and distinct and rises:
         return "looks like an index"
     return ""

@@ -13,7 +13,10 @@ from mahalpipe.stats.tails import chi2_tail, normal_quantile, squared_at
 # Added to variances, in robust units, so that ties and planes leave the distances finite.
 RIDGE = 1e-3
 _REWEIGHTED_TAIL = 0.025
-_SEARCH_FLOATS = 4_000_000
+_SEARCH_FLOATS = 800_000
+_STEP_FLOPS = 3e9  # for all the steps of one search
+_CORE_SHARE = 0.78
+_VALLEY = 0.35  # in log squared distance: this far with next to no rows sets those beyond apart
 _MOST_STARTS = 3000
 _START_ROWS = 1500
 _FINALISTS = 10
@@ -24,6 +27,7 @@ class Core(NamedTuple):
 
     members: Mask  # (n_tables, n_rows)
     tail: float  # the share of clean Gaussian rows that would be left out
+    edge: Floats  # (n_tables,): a squared distance within which rows are members in any case
 
 
 def subset_size(n_rows: int, n_features: int) -> int:
@@ -73,7 +77,7 @@ def best_subset(scores: Floats, seed: int, ridge: Floats) -> Ints:
     distances = np.concatenate([starts, _random_starts(scores, seed, ridge)], axis=1)
     subsets = _nearest(distances, size)
     previous = np.full(subsets.shape[:2], np.inf)
-    for _ in range(100):
+    for _ in range(_affordable(scores, 100)):
         distances, log_determinant, centre = _measure(scores, subsets, ridge)
         # Beside a large sample's own noise, smaller gains are not worth a step.
         if np.mean(previous - log_determinant > 1e-7 * n_rows) <= 0.1 * (n_tables > 10):
@@ -86,33 +90,89 @@ def best_subset(scores: Floats, seed: int, ridge: Floats) -> Ints:
     return np.sort(subsets[np.arange(n_tables), best])
 
 
-def reweighted(scores: Floats, subset: Ints, ridge: Floats, rank: int) -> Core:
+def core_of(scores: Floats, subset: Ints, ridge: Floats, rank: int) -> Core:
     """The subset, grown by every row that it does not show to be an outlier.
 
-    A small subset fits itself too well, so there the cutoff is wider and the growing is repeated.
+    Under heavy tails a Gaussian cutoff would keep little more than the half, which says too
+    little of the rest. So the core is first widened, unless a valley sets the other rows apart.
     """
     n_rows = scores.shape[2]
+    half = _members(subset, n_rows)
     rows_per_feature = n_rows / rank
+    # A small subset fits itself too well, so there the cutoff is wider and growing is repeated.
     tail = _REWEIGHTED_TAIL * min(rows_per_feature / 100, 1.0) ** 2
-    members = np.zeros((len(scores), n_rows), bool)
-    np.put_along_axis(members, subset, True, axis=1)
-    factor = consistency_factor(subset.shape[1] / n_rows, rank)
-    for _ in range(int(np.clip(1000 / rows_per_feature, 1, 12))):
-        count = members.sum(axis=1)
-        mean = scores @ (members / count[:, None])[:, :, None]
-        deviations = scores - mean
-        scatter = (deviations * members[:, None]) @ deviations.transpose(0, 2, 1)
-        squared = _squared_distances(
-            scatter * (factor / (count - 1))[:, None, None], deviations, ridge
-        )[0]
-        cutoff = squared_at(normal_quantile(1 - tail), np.array([rank]), count - 1.0)
-        grown = squared <= (cutoff * (count + 1) / count)[:, None]
-        np.put_along_axis(grown, _nearest(squared, subset.shape[1]), True, axis=1)
-        if (grown == members).all():
+    steps = _affordable(scores, int(np.clip(1000 / rows_per_feature, 1, 12)))
+    squared = _reweighted(scores, half, ridge, rank, tail, steps)[1]
+    sizes = _core_sizes(squared, subset.shape[1])
+    core = concentrated(scores, half, sizes, ridge)
+    steps = _affordable(scores, int(np.clip((16 / rows_per_feature) ** 2, 1, 12)))
+    members, squared = _reweighted(scores, core, ridge, rank, tail, steps)
+    return Core(members, tail, _smallest(squared, sizes))
+
+
+def concentrated(scores: Floats, members: Mask, sizes: Ints, ridge: Floats) -> Mask:
+    """Each table's `sizes` rows that are nearest under their own fit, starting from `members`."""
+    for _ in range(_affordable(scores, 6)):
+        squared = _from_members(scores, members, 1.0, ridge)
+        members, earlier = squared <= _smallest(squared, sizes)[:, None], members
+        if (members == earlier).all():
             break
-        members = grown
+    return members
+
+
+def _reweighted(
+    scores: Floats, start: Mask, ridge: Floats, rank: int, tail: float, steps: int
+) -> tuple[Mask, Floats]:
+    """The rows within the Gaussian cutoff, and no fewer than `start` has; and their distances."""
+    sizes = start.sum(axis=1)
+    factor = consistency_factor(float(np.median(sizes)) / scores.shape[2], rank)
+    members = start
+    for _ in range(steps):
+        count = members.sum(axis=1)
+        squared = _from_members(scores, members, factor, ridge)
+        cutoff = squared_at(normal_quantile(1 - tail), np.array([rank]), count - 1.0)
+        cutoff = np.maximum(cutoff * (count + 1) / count, _smallest(squared, sizes))
+        members, earlier = squared <= cutoff[:, None], members
+        if (members == earlier).all():
+            break
         factor = consistency_factor(1 - tail, rank)
-    return Core(members, tail)
+    return members, squared
+
+
+def _core_sizes(squared: Floats, fewest: int) -> Ints:
+    n_rows = squared.shape[1]
+    most = max(int(_CORE_SHARE * n_rows), fewest)
+    window = max(n_rows // 50, 2)
+    levels = np.log(np.sort(squared, axis=1) + 1e-300)
+    starts = np.arange(fewest - 1, min(most, n_rows - window))
+    if not len(starts):
+        return np.full(len(squared), most)
+    widths = levels[:, starts + window] - levels[:, starts]
+    apart = widths.max(axis=1) > max(_VALLEY, 14 * window / n_rows)
+    return np.where(apart, starts[widths.argmax(axis=1)] + 1, most)
+
+
+def _from_members(scores: Floats, members: Mask, factor: float, ridge: Floats) -> Floats:
+    count = members.sum(axis=1)
+    deviations = scores - scores @ (members / count[:, None])[:, :, None]
+    scatter = (deviations * members[:, None]) @ deviations.transpose(0, 2, 1)
+    return _squared_distances(scatter * (factor / (count - 1))[:, None, None], deviations, ridge)[0]
+
+
+def _members(subsets: Ints, n_rows: int) -> Mask:
+    members = np.zeros((len(subsets), n_rows), bool)
+    np.put_along_axis(members, subsets, True, axis=1)
+    return members
+
+
+def _smallest(squared: Floats, sizes: Ints) -> Floats:
+    """Each table's distance of that rank."""
+    return np.sort(squared, axis=1)[np.arange(len(sizes)), sizes - 1]
+
+
+def _affordable(scores: Floats, steps: int) -> int:
+    _, n_features, n_rows = scores.shape
+    return int(np.clip(_STEP_FLOPS / (n_rows * n_features**2), 1, steps))
 
 
 def _robust_starts(scores: Floats) -> Floats:

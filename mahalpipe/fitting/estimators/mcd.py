@@ -32,7 +32,7 @@ def _estimate(training: Training) -> Estimate:
     size = max(_FEWEST_ROWS_PER_FEATURE * n_features, budget_rows // n_strata)
     drawn = training.draw(np.full(n_strata, float(size)))
     rank = _rank(drawn, training.resolution)
-    rows, spread, ridge, tail = _cores(drawn, n_strata, size, rank, training.seed)
+    rows, spread, ridge, tail, edge = _cores(drawn, n_strata, size, rank, training.seed)
     moments = Moments.of(drawn.values.take(rows, axis=1), drawn.codes[rows], n_strata)
     gain = np.array([mcd.consistency_factor(1 - each, rank) for each in tail.tolist()])
     if (drawn.chances < 1).any() or len(rows) > len(drawn.codes):
@@ -42,9 +42,8 @@ def _estimate(training: Training) -> Estimate:
         core = Gaussians(moments.mean, covariance, count, moments.count - 1, exact, exact)
         deviations = np.array([normal_quantile(1 - max(each, 1e-12)) for each in tail.tolist()])
         cutoff = squared_at(deviations, np.array([rank]), moments.count - 1)
-        moments = training.sweep(
-            "Reweighting", partial(_moments_within, core, np.where(tail > 0, cutoff, np.inf))
-        )
+        cutoff = np.where(tail > 0, np.maximum(cutoff, edge), np.inf)
+        moments = training.sweep("Reweighting", partial(_moments_within, core, cutoff))
     moments = replace(moments, scatter=moments.scatter * gain[:, None, None])
     return _without_ties(training, supported(training, moments), spread)
 
@@ -63,9 +62,9 @@ def _rank(drawn: Draw, resolution: Floats) -> int:
 
 def _cores(
     drawn: Draw, n_strata: int, size: int, rank: int, seed: int
-) -> tuple[Ints, Floats, Floats, Floats]:
-    """The rows of every stratum's core, each stratum's robust deviations and ridges, and the share
-    of clean rows that its cutoff leaves out. Strata of about one size are searched together."""
+) -> tuple[Ints, Floats, Floats, Floats, Floats]:
+    """The rows of every stratum's core, each stratum's robust deviations and ridges, and its core's
+    `tail` and `edge`. Strata of about one size are searched together."""
     n_features = len(drawn.values)
     order = np.argsort(drawn.codes, kind="stable")
     members = np.split(order, np.cumsum(np.bincount(drawn.codes, minlength=n_strata))[:-1])
@@ -81,6 +80,7 @@ def _cores(
     spread = np.zeros((n_strata, n_features))
     ridge = np.zeros((n_strata, n_features))
     tail = np.zeros(n_strata)
+    edge = np.zeros(n_strata)
     for n_rows, codes in by_size.items():
         for run in spans(len(codes) * bool(n_rows), _STACK_VALUES // max(n_rows * n_features, 1)):
             rows = np.array(
@@ -93,11 +93,12 @@ def _cores(
             if n_rows > n_features + 2:
                 scores = np.ascontiguousarray(scores)
                 ridge[codes[run]] = own = mcd.ridges(scores)
-                core = mcd.reweighted(scores, mcd.best_subset(scores, seed, own), own, rank)
+                core = mcd.core_of(scores, mcd.best_subset(scores, seed, own), own, rank)
                 tail[codes[run]] = core.tail
+                edge[codes[run]] = core.edge
                 rows = rows[core.members]
             cores.append(rows.ravel())
-    return np.sort(np.concatenate(cores)), spread, ridge, tail
+    return np.sort(np.concatenate(cores)), spread, ridge, tail, edge
 
 
 def _round_down(n_rows: int) -> int:

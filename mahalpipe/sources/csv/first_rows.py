@@ -28,7 +28,10 @@ def are_values(first: list[str], below: list[list[str]]) -> bool:
     below = [cells for cells in below if len(cells) == len(first)]
     heads = []
     n_among = 0
+    n_words = 0
     for head, *cells in zip(first, *below, strict=True):
+        if all(map(_DATE_OR_TIME.match, (head, *cells[:5]))):
+            return True
         values = [value for value in map(_number, cells) if value is not None]
         if 2 * len(values) <= len(cells):
             continue
@@ -37,11 +40,14 @@ def are_values(first: list[str], below: list[list[str]]) -> bool:
             heads.append(own)
             n_among += min(values) - spread <= own <= max(values) + spread
         elif head.strip().lower() not in MARKERS and re.search(r"\w", head):
-            return False
+            n_words += 1
+    has_fractions = not all(each.is_integer() for each in heads)
+    if n_words and not (n_among == len(heads) and (has_fractions or n_among > n_words)):
+        return False
     steps = np.diff(heads)
     ordered = len(heads) > 1 and ((steps > 0).all() or (steps < 0).all())
     even = len(heads) > 2 and np.ptp(steps) <= 0.05 * np.abs(steps).max()
-    apart = not n_among and (ordered or all(each.is_integer() for each in heads))
+    apart = not n_among and (ordered or not has_fractions)
     return not (apart or (ordered and (even or len(heads) >= 20)))
 
 
@@ -52,6 +58,8 @@ def is_units(
     among the values, or stand beside a time."""
     if any(map(_DATE_OR_TIME.search, cells)):
         return False
+    if not any(cells[at].strip() for at in numeric):  # such as the name of an index
+        return cells[0][:1].isalpha() and sample[-1][0][:1].isdigit()
     words = [
         at
         for at in numeric

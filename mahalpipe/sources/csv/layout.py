@@ -1,34 +1,21 @@
 """Finding where a text table's rows start, and what its columns are, from what the job names."""
 
-import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import islice, takewhile
-from typing import NamedTuple
+from itertools import takewhile
 
 from mahalpipe.errors import DataError, listed
-from mahalpipe.job.schema import WHITESPACE, Csv
+from mahalpipe.job.schema import Csv
 from mahalpipe.sources.csv.first_rows import NUMBER, are_values, is_units, may_be_data
 from mahalpipe.sources.csv.needs import Needs
-from mahalpipe.sources.csv.text import Text, UnstatedError, delimiter_of, tabbed
+from mahalpipe.sources.csv.splitting import Row, rows_of, splits, usual_width
+from mahalpipe.sources.csv.text import Text, UnstatedError, delimiter_of
 from mahalpipe.sources.csv.values import MARKERS
 
 HEADER_WITHIN_ROWS = 100
 MAX_ROW_BYTES = 1 << 21
-_SAMPLE_ROWS = 1_000
-_RUN_OF_NUMBERS = re.compile(r"(?=.*\d  +-?\d)(?=.*\.)[-+\d.eE ]+")
-
-
-class Row(NamedTuple):
-    """A row that is not blank, with the lines that it starts and ends on."""
-
-    first_line: int
-    last_line: int
-    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -52,10 +39,7 @@ def find_layout(text: Text, needs: Needs, settings: Csv) -> Layout:
     path = text.file.path
     head = _head(text)
     stated = "," if text.sheet is not None else settings.separator
-    tables = {each: _rows(head, each) for each in ([stated] if stated else ",;\t|")}
-    if not stated and not any(map(_splits_numbers, tables.values())):
-        narrow = {each: rows for each, rows in tables.items() if _usual_width(rows) < 2}
-        tables = narrow | {WHITESPACE: _rows(head, WHITESPACE)}
+    tables = {stated: rows_of(head, stated)} if stated else splits(path, head, settings.decimal)
     if not any(tables.values()):
         raise DataError(f"{path} is empty: it has no header row. Remove it.")
 
@@ -113,36 +97,6 @@ def row_too_long(path: str, line: int) -> DataError:
     )
 
 
-def _rows(head: str, separator: str) -> list[Row]:
-    def each_row() -> Iterator[Row]:
-        lines = io.StringIO(head, newline="")
-        reader = csv.reader(
-            map(tabbed, lines) if separator == WHITESPACE else lines,
-            delimiter=delimiter_of(separator),
-            skipinitialspace=True,
-        )
-        start = 1
-        try:
-            for cells in reader:
-                if "".join(cells).strip():
-                    yield Row(start, reader.line_num, cells)
-                start = reader.line_num + 1
-        except csv.Error:  # an endless cell: the wrong separator, or what the full read reports
-            return
-
-    return list(islice(each_row(), _SAMPLE_ROWS))
-
-
-def _usual_width(rows: list[Row]) -> int:
-    return Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else 0
-
-
-def _splits_numbers(rows: list[Row]) -> bool:
-    """Whether a separator gives several columns, and leaves no run of numbers in one."""
-    runs = sum(any(map(_RUN_OF_NUMBERS.fullmatch, row.cells)) for row in rows[:50])
-    return _usual_width(rows) > 1 and 2 * runs <= len(rows[:50])
-
-
 def _find_header(
     path: str, tables: dict[str, list[Row]], needs: Needs, has_header: bool | None
 ) -> tuple[str, int]:
@@ -165,6 +119,8 @@ def _find_header(
         widths = Counter(len(row.cells) for row in rows)
         for place, (_, _, cells) in enumerate(rows[:HEADER_WITHIN_ROWS]):
             usual = widths[len(cells)] * 2 > len(rows)
+            after_preamble = _follows_preamble(rows, place)
+            below_data = below_data and not after_preamble
             # A row that may be data is the header only if it is the table's first.
             wildcards = not may_be_data(cells) or (usual and not below_data)
             n_wanted = sum(is_wanted(cell, wildcards) for cell in cells)
@@ -172,7 +128,8 @@ def _find_header(
                 n_wanted = 0
             elif usual and len(cells) > 1 and not below_data and "*" in patterns:
                 n_wanted = max(n_wanted, 1)
-            candidates.append((n_wanted, usual, len(cells), widths[len(cells)], -place, separator))
+            fit = (n_wanted, usual, len(cells), widths[len(cells)], after_preamble)
+            candidates.append((*fit, -place, separator))
             below_data = below_data or (usual and _is_mostly_numbers(cells))
     n_wanted, *_, height, separator = max(candidates, key=lambda candidate: candidate[:-1])
     first = tables[separator][-height]
@@ -185,6 +142,18 @@ def _find_header(
         f"{path} has no header row that names any of {listed(needs.names)} in its first "
         f"{HEADER_WITHIN_ROWS} rows. It starts with {start[:80]!r}. "
         "Check the names, or set `csv.separator` or `csv.encoding`."
+    )
+
+
+def _follows_preamble(rows: list[Row], place: int) -> bool:
+    """Whether a row of new names comes after a few lines of facts and a blank line."""
+    above = [row.cells for row in rows[:place]]
+    return (
+        0 < place < min(len(rows) / 4, 30)
+        and rows[place].first_line > rows[place - 1].last_line + 1
+        and not may_be_data(rows[place].cells)
+        and rows[place].cells not in above
+        and any(map(may_be_data, above))
     )
 
 
@@ -205,11 +174,11 @@ def _no_header(path: str, first: Row) -> UnstatedError:
 
 def _aligned(header: list[str], below: list[Row]) -> list[str]:
     """The header with a cell for each column, where it is one off for a known reason."""
-    surplus = _usual_width(below) - len(header) if below else 0
+    surplus = usual_width(below) - len(header) if below else 0
     rows = [row.cells for row in below if len(row.cells) == len(header) + surplus]
     if surplus == -1 and header[0].strip() in ("#", "%"):  # a header written as a comment
         return header[1:]
-    if surplus == -1 and not header[-1].strip():
+    if surplus == -1 and header[-1].strip().lower() in ("", "comment"):
         return header[:-1]
     if surplus == 1 and not any(cells[-1].strip() for cells in rows):  # a closing separator
         return [*header, ""]
@@ -280,7 +249,7 @@ def _is_numeric(name: str, cells: list[str], needs: Needs, decimal: str | None) 
     missing = {*MARKERS, *map(str.lower, needs.codes(name))}
     values = [cell for cell in cells if cell.lower() not in missing]
     if in_expression or needs.exploring:
-        if any(re.match(r"0\d", cell) for cell in values):
+        if any(re.fullmatch(r"0\d+", cell) for cell in values):
             return False
         if decimal and 10 * sum(_breaks_mark(cell, decimal) for cell in values) > len(values):
             return False  # lists, such as 1,2

@@ -275,7 +275,8 @@ class TextTable:
                         raise DataError(
                             f"{self.file.path}, line {line}: {len(cells)} cells, but the header "
                             f"has {width}. Remove any note or total there, and put quotes around "
-                            f"values that contain {self.layout.separator!r}."
+                            "values that contain the separator. If the table has no header, set "
+                            "`csv.header: false`."
                         )
                     if len(cells) == width and any(cells):
                         yield line
