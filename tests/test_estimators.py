@@ -170,3 +170,25 @@ def test_mcd_agrees_with_scikit_learn_on_contaminated_rows(n_rows):
     assert_allclose(model.mean, peer.location_, atol=0.05)
     assert_allclose(model.covariance, peer.covariance_, atol=0.1)
     assert np.abs(np.cov(rows.T) - peer.covariance_).max() > 5
+
+
+@pytest.mark.parametrize("n_rows", [500, 501])
+def test_mcd_finds_a_tight_cluster_at_any_size(n_rows):
+    rows = np.random.default_rng(0).normal(size=(n_rows, 10))
+    rows[:100] = rows[:100] * 0.05 + 10 / 10**0.5
+    flagged = column(mahalpipe.fit(rows, model=MCD).score(rows), "is_outlier")
+    assert flagged[:100].all() and flagged[100:].mean() < 0.03
+
+
+@pytest.mark.parametrize("division", [{}, {"group_by": "g"}, {"classify": {"label": "g"}}])
+def test_mcd_fits_ties_yes_or_no_and_coarse_readings(division):
+    rng = np.random.default_rng(0)
+    rows = gaussian(3000, 4)
+    rows[:, 0] *= rng.random(3000) > 0.6
+    rows[:, 1] = rng.random(3000) < 0.2
+    rows[:, 2] = rows[:, 2].round()
+    rows[:30, 3] += 30
+    data = table(rows, g=np.arange(3000) % 3)
+    scores = mahalpipe.fit(data, features="x*", model=MCD, **division).score(data)
+    assert np.isfinite(squared(scores)).all()
+    assert column(scores, "is_outlier")[:30].all() and column(scores, "is_outlier").mean() < 0.03

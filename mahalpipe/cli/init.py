@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mahalpipe.cli.advice import suited_estimator
 from mahalpipe.cli.looking import Findings, look_at
 from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.job import Source, load_job
@@ -26,7 +27,7 @@ outliers:
   alpha: 0.01            # or one of: top: 100 | fdr: 0.05 | distance: 4.5
 
 model:
-  estimator: auto        # mcd resists clusters of bad rows
+  estimator: auto        # {advice}
 
 # group_by: [machine]    # one model per group
 # classify: {{label: {label}, holdout: 0.2}}
@@ -66,7 +67,9 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
         n for n, why in found.columns.items() if why == roles.LABEL or roles.looks_like_label(n)
     )
     taken = {*SCORE_COLUMNS, "reasons"} & found.columns.keys()
+    estimator, why = suited_estimator(list(found.samples.values()))
     return _TEMPLATE.format(
+        advice=why if estimator == "auto" else f"try {estimator}: {why}",
         path=_quoted(path),
         stated="\n".join(_reading_keys(found)),
         features="\n".join(features),

@@ -8,15 +8,17 @@ import numpy as np
 
 from mahalpipe.errors import UserError
 from mahalpipe.fitting.cleaning import Cleaned
+from mahalpipe.fitting.estimators.mixture import FITTED_ROWS
 from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.training import Training
-from mahalpipe.model.distances import measure
+from mahalpipe.model.distances import measure, under_mixture
 from mahalpipe.model.law import EXACT_BELOW_ROWS_PER_FEATURE, Calibration, GaussianLaw, fingerprints
 from mahalpipe.model.scores import Scores
 from mahalpipe.stats import reference
 from mahalpipe.stats.arrays import Floats, Ints, Mask, ratio
 from mahalpipe.stats.curves import Curves
 from mahalpipe.stats.gaussians import Gaussians
+from mahalpipe.stats.mixture import Mixture
 from mahalpipe.stats.pooling import Sharpness, shrunk_scales
 from mahalpipe.stats.sampling import repeated
 
@@ -37,6 +39,11 @@ class Measurer:
     trusted: bool  # Gaussian rows would follow the exact law, so it stands unless shown wrong
     own_scales: bool = True  # each stratum's covariance follows its own spread
     robust: bool = False
+    mixture: Mixture | None = None
+
+    def scores(self, rows: Sample) -> Scores:
+        scores = measure(self.gaussians, rows.values, rows.codes, partial=True)
+        return under_mixture(self.mixture, rows.values, scores)
 
     @property
     def law(self) -> GaussianLaw:
@@ -88,7 +95,7 @@ def calibrate(
     rows to learn anything from."""
     law = fit.law
     sample = rows.sample
-    scores = measure(fit.gaussians, sample.values, sample.codes, partial=True)
+    scores = fit.scores(sample)
     own = Reference.of(law, scores, np.full(len(sample), refit is not None), sample.weights)
     if len(own.levels) < 2:
         return None
@@ -118,14 +125,13 @@ def calibrate(
         break_share=float(new.broken.mean()),
         n_rows=len(new.levels),
     )
-    if refit and sample.is_whole and (apart or law.exact.any()):
+    if refit and (sample.is_whole or fit.mixture) and (apart or law.exact.any()):
         return replace(calibration, fingerprints=np.unique(fingerprints(scores)).tobytes())
     return calibration
 
 
 def _of_new_rows(fit: Measurer, rows: Sample) -> Reference:
-    scores = measure(fit.gaussians, rows.values, rows.codes, partial=True)
-    return Reference.of(fit.law, scores, np.zeros(len(rows), bool), rows.weights)
+    return Reference.of(fit.law, fit.scores(rows), np.zeros(len(rows), bool), rows.weights)
 
 
 def _follows_order(sample: Sample, gaussians: Gaussians) -> bool:
@@ -157,6 +163,9 @@ def _flatters_itself(rows: Cleaned, fit: Measurer, scores: Scores) -> bool:
     size of the fit."""
     training = rows.training
     n_features = len(training.feature_names)
+    if fit.mixture:
+        sizes = np.bincount(scores.codes, minlength=len(training.strata))
+        return bool(sizes.min() < 10 * FITTED_ROWS or fit.gaussians.constraints)
     alone = scores.squared > 0.99 * (fit.gaussians.count[scores.codes] - 2)
     # A row that alone gives a direction its spread would break a constraint if it were held out.
     if fit.gaussians.constraints is not None or (
@@ -203,7 +212,8 @@ def _held_out(
         found = _of_new_rows(fit, sample.take(block == number))
         codes = usable[found.codes]
         levels = found.levels
-        if fit.sharpness is None:  # more rows mean less shrinkage, and so longer distances
+        if fit.sharpness is None and not fit.mixture:
+            # more rows mean less shrinkage, and so longer distances
             levels = levels + np.log(_stretch(whole, codes) / _stretch(fit, found.codes))
         parts.append(found._replace(codes=codes, levels=levels))
     return Reference.joined(parts) if sum(len(part.levels) for part in parts) > 1 else None
@@ -280,6 +290,8 @@ def _verdict(
     fit: Measurer, own: _Pools, new: _Pools, log_scale: Floats | None, in_order: bool
 ) -> tuple[bool, str]:
     """Whether the Gaussian law holds, and why, in words that follow "because"."""
+    if fit.mixture:
+        return False, "a mixture's density has no exact law"
     p_values = np.concatenate(own.p_values)
     if log_scale is not None and np.abs(log_scale).max() > 0.15:
         return False, "the groups or classes differ in spread under one covariance"

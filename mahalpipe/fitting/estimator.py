@@ -66,4 +66,5 @@ class Estimator:
     cleans: bool = False  # wild rows and no-data codes are left out before it runs
     follows_spread: bool = True  # a stratum's covariance grows with its spread
     robust: bool = False  # far rows have no say, so it also serves for the principal components
+    mixes: bool = False  # each stratum also gets a mixture, which rows are then judged by
     driver_bytes: Callable[[int, int], int] = _no_bytes  # by rows and features

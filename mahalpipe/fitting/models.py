@@ -12,6 +12,7 @@ from mahalpipe.fitting import classifiers, covariances
 from mahalpipe.fitting.calibration import Measurer, calibrate
 from mahalpipe.fitting.cleaning import Cleaned, cleaned
 from mahalpipe.fitting.estimator import Estimate
+from mahalpipe.fitting.estimators.mixture import fit_mixture
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.plan import FitPlan
 from mahalpipe.fitting.rows import Passes
@@ -75,13 +76,24 @@ def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
         spec = replace(spec, classify=replace(spec.classify, never_held_out=spared))
 
     def refit(rows: Training) -> Measurer:
-        return covariances.measurer(rows, estimator, estimator.estimate(rows), spec.method)[0]
+        if estimator.mixes and not training.sample.is_whole:  # few of their rows are left out
+            kept = gaussians.take(training.strata.codes_of(rows.strata.values))
+            return mixed(rows, replace(fit, gaussians=kept))
+        found = covariances.measurer(rows, estimator, estimator.estimate(rows), spec.method)[0]
+        return mixed(rows, found)
+
+    def mixed(rows: Training, found: Measurer) -> Measurer:
+        if not estimator.mixes:
+            return found
+        mixture = fit_mixture(rows, found.gaussians, spec.clusters, not training.sample.is_whole)
+        return replace(found, mixture=mixture, sharpness=None, own_scales=True)
 
     estimate = estimator.estimate(training)
     if (passed_over := estimate.count == 0).any():  # such strata keep their plain means
         mean = np.where(passed_over[:, None], training.moments.mean, estimate.mean)
         estimate = replace(estimate, mean=mean, count=np.where(passed_over, 1.0, estimate.count))
     fit, small = covariances.measurer(training, estimator, estimate, spec.method)
+    fit = mixed(training, fit)
     gaussians = fit.gaussians
     training.warnings.extend(_warnings(plan, training, gaussians, small))
     stratified = len(training.strata) > 1
@@ -104,6 +116,7 @@ def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
         gaussians,
         Provenance(),
         unstratified=overall if stratified else None,
+        mixture=fit.mixture,
         pca=pca,
         calibration=calibrate(clean, fit, refit),
         no_data=training.rows.selector.no_data,

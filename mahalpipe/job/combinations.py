@@ -13,6 +13,10 @@ def _stated(job: Settings) -> bool:
     return job.model.mean is not None
 
 
+def _mixes(job: Settings) -> bool:
+    return job.model.estimator == "mixture"
+
+
 def _matrices(job: Settings) -> int:
     return (job.model.covariance is not None) + (job.model.precision is not None)
 
@@ -121,6 +125,25 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
         "output.extra",
         lambda job: "components" in job.output.extra and not (job.model.pca or job.model.path),
         "`components` needs `model.pca`, such as `pca: 2`.",
+    ),
+    (
+        "model.estimator",
+        lambda job: (
+            (job.model.clusters or "cluster" in job.output.extra)
+            and not (_mixes(job) or job.model.path)
+        ),
+        "`clusters` and the `cluster` extra need `model.estimator: mixture`.",
+    ),
+    (
+        "outliers.p_values",
+        lambda job: _mixes(job) and job.outliers.p_values in ("chi2", "exact"),
+        "A mixture's density has no Gaussian law. Use `p_values: auto`.",
+    ),
+    (
+        "model.pca",
+        lambda job: _mixes(job) and job.model.pca and _method(job) == "maximum_likelihood",
+        "A mixture classifies by all the features, and finds its own components where they are "
+        "many. Remove `pca`.",
     ),
     (
         "engine.workers",

@@ -122,6 +122,7 @@ Extra = Literal[
     "class_distances",
     "class_probabilities",
     "reasons",
+    "cluster",
 ]
 
 
@@ -202,8 +203,11 @@ class ModelSettings(Section):
     """How the model is made."""
 
     # Each name is in `mahalpipe.fitting.estimators.ESTIMATORS`.
-    estimator: Literal["auto", "sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity"] = (
-        _key("How the covariance is estimated", "auto")
+    estimator: Literal[
+        "auto", "sample", "mcd", "mixture", "ledoit_wolf", "oas", "diagonal", "identity"
+    ] = _key("How the covariance is estimated", "auto")
+    clusters: Annotated[Count, Field(le=1024)] | None = _key(
+        "For `mixture`: at most this many. Default: from the number of rows"
     )
     weights: Text | None = _key("A column of frequency weights")
     pca: Annotated[PcaSettings | None, _shorthand("components", float, None, long=PcaSettings)] = (

@@ -65,7 +65,10 @@ def _as_one_job(job: Settings, spec: FitSpec, decision: Decision) -> Settings:
     sections = {
         "model": ModelSettings.model_construct(estimator=spec.estimator, pca=spec.pca),
         "outliers": Outliers.model_construct(
-            None, missing=decision.missing, **{decision.rule: decision.limit}
+            None,
+            p_values=decision.p_values,
+            missing=decision.missing,
+            **{decision.rule: decision.limit},
         ),
     }
     return job.model_copy(update=sections | {"classify": classify, "group_by": list(spec.group_by)})

@@ -13,6 +13,7 @@ from mahalpipe.stats.arrays import (
     Floats,
     Ints,
     complete_rows,
+    highest,
     masked,
     select,
     spans,
@@ -21,6 +22,8 @@ from mahalpipe.stats.arrays import (
 )
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.marginal import partial_distance
+from mahalpipe.stats.mixture import Mixture
+from mahalpipe.stats.reasons import Reasons, explained, ranked
 
 
 def score_rows(
@@ -36,18 +39,21 @@ def score_rows(
             codes, confidence, table, squared = _classify(model, columns, partial, posteriors)
     first_format = model.provenance.format_version == 1
     scores = measure(model.gaussians, columns, codes, partial, squared, first_format)
+    scores = under_mixture(model.mixture, columns, scores)
     notes = scores.notes
     if (small := model.strata.small) is not None and small.any():
         np.maximum(notes, small[codes] * np.uint8(Note.small_group), out=notes)
         if (
             model.law.calibrated and model.strata.single is not None
         ):  # it is its group's mean, so its distance says nothing
-            alone = (scores.squared == 0) & model.strata.single[codes]
+            alone = (scores.reported < 1e-20) & model.strata.single[codes]
             scores.squared[alone] = np.nan
             notes[alone] = Note.single_row
     if groups is not None and n_rows and groups.min() < 0:
         scores.squared[groups < 0] = np.nan
         notes[groups < 0] = Note.unknown_group
+    if scores.from_cluster is not None:
+        scores.from_cluster[np.isnan(scores.squared)] = np.nan
     return replace(scores, confidence=confidence, posteriors=table)
 
 
@@ -96,6 +102,36 @@ def measure(
     return Scores(squared, rank, codes, notes, broken)
 
 
+@np.errstate(all="ignore")
+def under_mixture(mixture: Mixture | None, columns: Columns, scores: Scores) -> Scores:
+    """The same rows and notes, judged by the mixture if there is one."""
+    if mixture is None:
+        return scores
+    placed = mixture.place(columns, scores.codes)
+    squared = np.where(np.isnan(scores.squared), np.nan, mixture.unusualness(placed, scores.codes))
+    return replace(
+        scores,
+        squared=squared,
+        rank=len(columns),
+        cluster=placed.cluster,
+        from_cluster=placed.squared,
+    )
+
+
+@np.errstate(all="ignore")
+def reasons_of(model: FittedModel, columns: Columns, scores: Scores, rows: Ints) -> Reasons:
+    values = stacked(select(columns, rows))
+    codes = scores.codes[rows]
+    if model.mixture is None or scores.cluster is None:
+        return ranked(values, *explained(model.gaussians, values, codes))
+    root, expected = model.mixture.explain(values, codes, scores.cluster[rows])
+    if scores.broken is not None and (broken := scores.broken[rows]).any():
+        root[broken], expected[broken] = explained(
+            model.gaussians, values[:, broken], codes[broken]
+        )
+    return ranked(values, root, expected)
+
+
 def without_no_data(model: FittedModel, columns: Columns) -> Columns:
     """With gaps for the no-data codes that the fit found, unless a gap would stop the run."""
     if not model.no_data or model.decision.missing == "error":
@@ -107,16 +143,22 @@ def nearest_other_class(model: FittedModel, columns: Columns, scores: Scores) ->
     """The rows' distances from the class, besides their own, that they are least unusual for."""
     partial = model.decision.missing == "partial"
     with np.errstate(all="ignore"):
-        levels = 2 * np.log(class_distances(model, columns, partial)) - model.class_levels[:, None]
+        if model.mixture:
+            levels = -model.mixture.log_densities(columns)
+        else:
+            distances = class_distances(model, columns, partial)
+            levels = 2 * np.log(distances) - model.class_levels[:, None]
     levels[scores.codes, np.arange(len(scores.codes))] = np.inf
-    return measure(
-        model.gaussians, columns, np.nan_to_num(levels, nan=np.inf).argmin(axis=0), partial
-    )
+    codes = np.nan_to_num(levels, nan=np.inf).argmin(axis=0)
+    return under_mixture(model.mixture, columns, measure(model.gaussians, columns, codes, partial))
 
 
 def class_distances(model: FittedModel, columns: Columns, partial: bool) -> Floats:
     """(n_classes, n_rows): each row's distance from every class."""
     gaussians = model.gaussians
+    if mixture := model.mixture:
+        codes = (np.full(len(columns[0]), code) for code in range(len(model.strata)))
+        return np.sqrt([mixture.place(columns, each).squared for each in codes])
     distances = np.hstack(
         [model.every_class.squared_distances(select(columns, rows)) for rows in tiles(columns)]
     )
@@ -153,7 +195,8 @@ def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: b
     n_classes = len(model.strata)
     gaussian = classifier if isinstance(classifier, GaussianClassifier) else None
     has_posterior = gaussian is not None and gaussian.has_posterior
-    measures = not (model.gaussians.shared or model.pca or model.gaussians.constraints)
+    mixture = model.mixture if model.spec.method == "maximum_likelihood" else None
+    measures = not (mixture or model.gaussians.shared or model.pca or model.gaussians.constraints)
     codes = np.empty(n_rows, np.intp)
     confidence = np.empty(n_rows)
     squared = np.empty(n_rows)
@@ -165,16 +208,19 @@ def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: b
         if gaussian is None:
             assert isinstance(classifier, SvmClassifier)
             scores = classifier.decisions(inputs)
+        elif mixture:
+            scores = mixture.log_densities(inputs) + gaussian.log_prior[:, None]
         elif measures:
             distances = gaussian.squared_distances(inputs)
             scores = distances * -0.5
             scores += gaussian.peaks
         else:
             scores = gaussian.log_joint(inputs)
-        if gaussian and partial and len(gapped := np.flatnonzero(~complete_rows(inputs))):
+        by_class = partial and not mixture
+        if gaussian and by_class and len(gapped := np.flatnonzero(~complete_rows(inputs))):
             scores[:, gapped] = gaussian.log_joint_by_class(stacked(select(inputs, gapped)))
 
-        best, codes[rows] = _highest(scores)
+        best, codes[rows] = highest(scores)
         if measures:
             squared[rows] = distances.take(codes[rows] * len(best) + np.arange(len(best)))
         if has_posterior:
@@ -187,11 +233,3 @@ def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: b
     return _Prediction(
         codes, confidence if confident else None, table, squared if measures else None
     )
-
-
-def _highest(scores: Floats) -> tuple[Floats, Ints]:
-    """Each column's maximum, and the first row that has it. `argmax` would transpose the table."""
-    best = scores.max(axis=0)
-    n_classes = len(scores)
-    places = np.arange(n_classes, 0, -1, dtype=np.min_scalar_type(n_classes))[:, None]
-    return best, n_classes - np.maximum(((scores == best) * places).max(axis=0), 1)

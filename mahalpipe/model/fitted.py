@@ -23,6 +23,7 @@ from mahalpipe.model.strata import Strata
 from mahalpipe.stats.arrays import Floats, Ints
 from mahalpipe.stats.discriminant import Discriminant
 from mahalpipe.stats.gaussians import Gaussians
+from mahalpipe.stats.mixture import Mixture
 from mahalpipe.stats.pca import Pca
 from mahalpipe.version import FORMAT_VERSION
 
@@ -76,6 +77,7 @@ class FittedModel:
     gaussians: Gaussians  # what distances and p-values come from
     provenance: Provenance
     unstratified: Gaussians | None = None  # all the rows as one, where there are several strata
+    mixture: Mixture | None = None  # with one, the Gaussians only say what is constant
     pca: Pca | None = None
     classifier: GaussianClassifier | SvmClassifier | None = None
     calibration: Calibration | None = None  # None if no training row was read

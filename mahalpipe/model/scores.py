@@ -36,6 +36,13 @@ class Scores:
     broken: Mask | None = None  # which rows break a constraint, if the model has any
     confidence: Floats | None = None  # the predicted class's posterior, or the SVM's margin
     posteriors: Floats | None = None  # (n_classes, n_rows), when asked for
+    cluster: Ints | None = None  # under a mixture, where `squared` is the row's unusualness
+    from_cluster: Floats | None = None
+
+    @property
+    def reported(self) -> Floats:
+        """The squared distance that the output gives."""
+        return self.squared if self.from_cluster is None else self.from_cluster
 
     @property
     def scored(self) -> Mask:

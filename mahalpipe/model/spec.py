@@ -56,6 +56,7 @@ class FitSpec:
     null_values: NullValues = None
     stated: str | None = None  # a hash of the mean and the matrix, where the job states them
     uses_gaps: bool | None = None  # rows that lack some features are fitted on too
+    clusters: int | None = None
     seed: int | None = None  # None where nothing in the fit is random
 
     @classmethod
@@ -76,6 +77,7 @@ class FitSpec:
             null_values=job.training.null_values,
             stated=stated,
             uses_gaps=job.missing == "partial",
+            clusters=model.clusters,
             seed=model.seed,
         )
 
@@ -100,6 +102,7 @@ class FitSpec:
         """Under the names that a job gives them, for people and for messages."""
         settings: dict[str, Any] = {
             "model.estimator": self.estimator,
+            "model.clusters": self.clusters,
             "model.weights": self.weights,
             "model.pca": self.pca,
             "model.mean": self.stated,

@@ -64,7 +64,7 @@ class Verdict(Measured):
         model = rows.model
         decision = model.decision
         scores = rows.scores
-        distance = np.sqrt(scores.squared)
+        distance = np.sqrt(scores.reported)
         p_value = rows.p_values()
         if beyond_cutoff:
             is_outlier = beyond_cutoff(p_value)

@@ -14,6 +14,7 @@ from mahalpipe.report.charts import (
     Chart,
     Heatmap,
     Span,
+    class_colour,
     padded,
     shortened,
 )
@@ -52,6 +53,8 @@ def cutoff_distance(model: FittedModel, tally: Tally) -> float | None:
     decision = model.decision
     if decision.rule == "distance":
         return decision.limit
+    if model.mixture:  # its density decides, and no one distance
+        return None
     flagged = tally.outliers.counts.sum() / max(tally.scored.counts.sum(), 1)
     if decision.rule == "alpha" and not (model.law.empirical and flagged):
         gaussians = model.gaussians
@@ -101,21 +104,49 @@ def scatter(model: FittedModel, plane: Plane, tally: Tally, cutoff: float | None
 
 def _ellipses(model: FittedModel, plane: Plane, cutoff: float) -> list[Floats]:
     """The shadow that each cutoff surface casts on the plane."""
-    angles = np.linspace(0, 2 * np.pi, 97)
-    circle = cutoff * np.array([np.cos(angles), np.sin(angles)])
     gaussians = model.gaussians
     if len(plane.axes) > 1:
-        return [circle]
+        return [_ellipse(np.zeros(2), np.eye(2), cutoff)]
     if len(gaussians.mean) > _MAX_ELLIPSES:
         return []
     axes = plane.axes[0]
+    centres = (gaussians.mean - plane.origin[0]) @ axes.T
+    covariances = np.broadcast_to(axes @ gaussians.covariance @ axes.T, (len(centres), 2, 2))
+    return [_ellipse(*each, cutoff) for each in zip(centres, covariances, strict=True)]
+
+
+def _ellipse(centre: Floats, covariance: Floats, radius: float) -> Floats:
+    angles = np.linspace(0, 2 * np.pi, 49)
+    circle = radius * np.array([np.cos(angles), np.sin(angles)])
+    variance, directions = np.linalg.eigh(covariance)
+    return centre[:, None] + (directions * np.sqrt(np.maximum(variance, 0))) @ circle
+
+
+def clusters(model: FittedModel, plane: Plane, tally: Tally) -> Chart | None:
+    """Those of the largest group, or of the first few classes, over the sampled rows."""
+    if model.mixture is None or len(model.features) < 2 or not tally.sample.shape[1]:
+        return None
+    codes = list(range(min(len(model.strata), _MAX_ELLIPSES)))
+    if model.strata.group_by:
+        codes = [int(model.gaussians.count.argmax())]
+    at = codes[0] if len(plane.axes) > 1 else 0
+    axes = plane.axes[at]
+    shown = np.isin(tally.sample[tallies.PREDICTED_CLASS], codes)
+    points = tally.sample[[tallies.X, tallies.Y]][:, shown]
     rings = []
-    for code, mean in enumerate(gaussians.mean):
-        covariance = gaussians.covariance[0 if gaussians.shared else code]
-        variance, directions = np.linalg.eigh(axes @ covariance @ axes.T)
-        centre = axes @ (mean - plane.origin[0])
-        rings.append(centre[:, None] + (directions * np.sqrt(np.maximum(variance, 0))) @ circle)
-    return rings
+    for code in codes:
+        means, covariances = model.mixture.shadows(code, axes)
+        centres = means - axes @ plane.origin[at]
+        rings += [(code, _ellipse(*each, 2.0)) for each in zip(centres, covariances, strict=True)]
+    outline = np.hstack([ring for _, ring in rings])
+    x_span, y_span = (padded(each.min(), each.max()) for each in outline)
+    chart = Chart(*plane.labels, x_span, y_span)
+    chart.dots(points, MUTED, 0.4)
+    for code, ring in rings:
+        chart.line(ring, class_colour(code))
+    if len(model.strata) > 1:
+        chart.legend = [(class_colour(code), model.strata.name(code)) for code in codes]
+    return chart
 
 
 def histogram(tally: Tally, rank: int, cutoff: float | None) -> Chart | None:

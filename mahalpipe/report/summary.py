@@ -43,6 +43,7 @@ class RunSummary(TypedDict, total=False):
     classes: dict[str, float]
     method: str | None
     evaluation: Facts | None
+    clusters: int
     svm: Facts
     pca: Facts
     rows: dict[str, int]
@@ -86,6 +87,8 @@ def describe_model(model: FittedModel) -> RunSummary:
         summary["classes"] = dict(zip(strata.names, model.gaussians.count, strict=True))
         summary["method"] = model.spec.method
         summary["evaluation"] = provenance.evaluation
+    if model.mixture:
+        summary["clusters"] = int(np.count_nonzero(model.mixture.weight))
     if provenance.svm:
         summary["svm"] = provenance.svm
     if model.pca is not None:
@@ -137,7 +140,7 @@ def with_scores(
     scored = sum(entry.scored for entry in entries)
     outliers = sum(entry.outliers for entry in entries)
     expected = decision.limit if decision.rule == "alpha" else None
-    if decision.rule == "distance":
+    if decision.rule == "distance" and not model.mixture:
         expected = _share_beyond(model, decision.limit)
     own_rows = job.train is None and not job.model.path and not model.spec.stated
     notes = zip(tally.notes.values, tally.notes.counts, strict=True)

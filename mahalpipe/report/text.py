@@ -101,7 +101,8 @@ def model_facts(summary: Facts, rows: int) -> Iterator[tuple[str, str]]:
         if summary["estimator"] == "stated"
         else f"{summary['estimator']} fit of {counted(rows, 'row')}"
     )
-    yield "Model", f"{summary['model_id']}, {origin}"
+    clusters = f", in {counted(summary['clusters'], 'cluster')}" if "clusters" in summary else ""
+    yield "Model", f"{summary['model_id']}, {origin}{clusters}"
     if left_out := summary.get("left_out"):
         yield "Left out", left_out_text(left_out)
     if groups := summary.get("groups"):

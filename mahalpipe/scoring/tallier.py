@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mahalpipe.model.distances import reasons_of
 from mahalpipe.model.evaluation import confusion_counts
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.plane import Plane
@@ -16,7 +17,6 @@ from mahalpipe.sources.roles import looks_like_id
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Floats, Ints, select, stacked
 from mahalpipe.stats.counts import Counts, log_bins
-from mahalpipe.stats.reasons import leading_reasons
 from mahalpipe.stats.reference import CLEAR_RATE
 from mahalpipe.stats.selection import PValueCounts, leading
 
@@ -74,9 +74,9 @@ class Tallier:
             )
         )
 
-    def _points(self, verdict: Verdict, rows: Ints) -> tuple[Floats, Floats]:
+    def _points(self, verdict: Verdict, rows: Ints) -> Floats:
         values = stacked(select(verdict.columns, rows))
-        return values, self.plane.points(values, verdict.scores.codes[rows], verdict.distance[rows])
+        return self.plane.points(values, verdict.scores.codes[rows], verdict.distance[rows])
 
     def _sample(self, batch: Batch, verdict: Verdict) -> Floats:
         """One row at random from each of equal runs, which spares a hash per row."""
@@ -86,7 +86,7 @@ class Tallier:
         rows = edges[:-1] + (draws[:size] * np.diff(edges)).astype(int)
         labels = np.full(size, NO_LABEL) if verdict.labels is None else verdict.labels[rows]
         priority = draws[size:] * size / len(batch)
-        points = self._points(verdict, rows)[1]
+        points = self._points(verdict, rows)
         sample = np.vstack(
             [priority, points, verdict.is_outlier[rows], labels, verdict.scores.codes[rows]]
         )
@@ -98,9 +98,9 @@ class Tallier:
         model = self.scorer.model
         codes = verdict.scores.codes[rows]
         names = model.feature_names
-        (values, points) = self._points(verdict, rows)
-        with np.errstate(all="ignore"):
-            reasons = np.stack(leading_reasons(model.gaussians, values, codes), axis=2).tolist()
+        points = self._points(verdict, rows)
+        found = reasons_of(model, verdict.columns, verdict.scores, rows)
+        reasons = np.stack(found, axis=2).tolist()
         ids = {name: batch.stored(name) for name in self.id_columns}
         leaders = []
         for place, row in enumerate(rows.tolist()):

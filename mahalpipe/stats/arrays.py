@@ -131,3 +131,12 @@ def masked(columns: Columns, codes: Sequence[Sequence[float]]) -> Columns:
 def sums_by(codes: Ints, weights: Floats | None, n_codes: int) -> Floats:
     """The total weight of the rows with each code."""
     return np.bincount(codes, weights, n_codes).astype(np.float64)
+
+
+def highest(scores: Floats) -> tuple[Floats, Ints]:
+    """The maximum down each column of (..., n_rows, n_columns), and the first row that has it.
+    `argmax` would transpose the table."""
+    best = scores.max(axis=-2)
+    n_rows = scores.shape[-2]
+    places = np.arange(n_rows, 0, -1, dtype=np.min_scalar_type(n_rows))[:, None]
+    return best, n_rows - np.maximum(((scores == best[..., None, :]) * places).max(axis=-2), 1)

@@ -1,6 +1,6 @@
 """Squared Mahalanobis distances from a stack of means and covariances."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -77,6 +77,11 @@ class Gaussians:
     def entries(self, codes: Ints) -> Ints:
         """Which covariance serves each of these groups."""
         return np.zeros_like(codes) if self.shared else codes
+
+    def take(self, codes: Ints) -> "Gaussians":
+        entries = codes[:1] * 0 if self.shared else codes
+        own = {"mean": self.mean[codes], "count": self.count[codes]}
+        return replace(self, covariance=self.covariance[entries], dof=self.dof[entries], **own)
 
     @cached_property
     def _magnitude(self) -> Floats:

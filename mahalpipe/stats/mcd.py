@@ -114,7 +114,8 @@ def concentrated(scores: Floats, members: Mask, sizes: Ints, ridge: Floats) -> M
     """Each table's `sizes` rows that are nearest under their own fit, starting from `members`."""
     for _ in range(_affordable(scores, 6)):
         squared = _from_members(scores, members, 1.0, ridge)
-        members, earlier = squared <= _smallest(squared, sizes)[:, None], members
+        earlier = members
+        members = squared <= _smallest(squared, sizes)[:, None]
         if (members == earlier).all():
             break
     return members
@@ -132,7 +133,8 @@ def _reweighted(
         squared = _from_members(scores, members, factor, ridge)
         cutoff = squared_at(normal_quantile(1 - tail), np.array([rank]), count - 1.0)
         cutoff = np.maximum(cutoff * (count + 1) / count, _smallest(squared, sizes))
-        members, earlier = squared <= cutoff[:, None], members
+        earlier = members
+        members = squared <= cutoff[:, None]
         if (members == earlier).all():
             break
         factor = consistency_factor(1 - tail, rank)

@@ -21,6 +21,11 @@ class Reasons(NamedTuple):
 
 def leading_reasons(gaussians: Gaussians, values: Floats, codes: Ints, leading: int = 3) -> Reasons:
     """A share is how far the squared distance would fall if the feature had its expected value."""
+    return ranked(values, *explained(gaussians, values, codes), leading)
+
+
+def explained(gaussians: Gaussians, values: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """(n_rows, n_features): the root of each share, and each expected value."""
     root = np.empty(values.T.shape)
     expected = np.empty(values.T.shape)
     complete = complete_rows(values)
@@ -32,6 +37,10 @@ def leading_reasons(gaussians: Gaussians, values: Floats, codes: Ints, leading: 
     for rows, marginal, case, filled in marginals(gaussians, values[:, gapped], codes[gapped]):
         root[gapped[rows]], expected[gapped[rows]] = _explain(marginal, filled, case)
 
+    return root, expected
+
+
+def ranked(values: Floats, root: Floats, expected: Floats, leading: int = 3) -> Reasons:
     present = np.isfinite(values.T)
     feature = np.argsort(np.where(present, -root, np.inf), axis=1, kind="stable")[:, :leading]
     with np.errstate(over="ignore"):

@@ -35,7 +35,8 @@ def _estimate(training: Training) -> Estimate:
     rows, spread, ridge, tail, edge = _cores(drawn, n_strata, size, rank, training.seed)
     moments = Moments.of(drawn.values.take(rows, axis=1), drawn.codes[rows], n_strata)
     gain = np.array([mcd.consistency_factor(1 - each, rank) for each in tail.tolist()])
-    if (drawn.chances < 1).any() or len(rows) > len(drawn.codes):
+    weights = drawn.weights
+    if (drawn.chances < 1).any() or (weights % 1).any() or weights.sum() > max(size, len(weights)):
         covariance = moments.covariance() * gain[:, None, None]
         diagonals(covariance)[...] += ridge * spread**2
         exact = np.zeros(n_features)

@@ -1,0 +1,272 @@
+"""Several Gaussians for each stratum, and how unusual a row is under them.
+
+A row is unusual if the mixture's density is low there, or if it lies far from the stratum's core.
+The second catches outliers that were numerous enough to be given a cluster.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mahalpipe.stats import quadrics
+from mahalpipe.stats.arrays import (
+    Columns,
+    Floats,
+    Ints,
+    Mask,
+    centred,
+    complete_rows,
+    diagonals,
+    highest,
+    ratio,
+    select,
+    spans,
+    squared_lengths,
+    stacked,
+    tiles,
+)
+from mahalpipe.stats.blocks import Blocks
+
+_TERMS_AT_ONCE = 1 << 18
+_NEGLIGIBLE = -40.0  # the logarithm of a share of the density; `exp` is slow on far smaller ones
+_DECILES = 2.563  # from the first to the last, in deviations of a Gaussian
+
+
+class Placed(NamedTuple):
+    """Where some rows lie in the mixtures of their strata."""
+
+    cluster: Ints  # the most likely
+    squared: Floats  # from that cluster
+    measures: Floats  # (2, n_rows): -log density below the peak, and log distance from the core
+
+    @classmethod
+    def empty(cls, n_rows: int) -> "Placed":
+        return cls(np.zeros(n_rows, np.int16), np.empty(n_rows), np.empty((2, n_rows)))
+
+    def put(self, rows: slice | Ints, found: "Placed") -> None:
+        for whole, part in zip(self, found, strict=True):
+            whole[..., rows] = part
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The coordinates that clusters are in. With many features they are principal components, and
+    all but the first `n_mixed` are left to one standard Gaussian."""
+
+    origin: Floats  # (n_groups or 1, n_features)
+    scale: Floats  # (n_features,): zero for a constant
+    n_mixed: int
+    axes: Floats | None = None  # (n_features, n_features)
+
+    def of(self, deviations: Floats) -> Floats:
+        """For (n_features, n_rows) about the origin."""
+        scaled = deviations * self.scale[:, None]
+        return scaled if self.axes is None else self.axes @ scaled
+
+    def origin_of(self, code: int) -> Floats:
+        return self.origin[code if len(self.origin) > 1 else 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Each stratum's clusters, heaviest first, and after them its core."""
+
+    space: Space
+    weight: Floats  # (n_strata, n_clusters): zero where a stratum has fewer
+    mean: Floats  # (n_strata, n_clusters + 1, n_mixed)
+    covariance: Floats  # (n_strata, n_clusters + 1, n_mixed, n_mixed)
+    middle: Floats  # (2, n_strata): the training rows' median of each of the `measures`
+    spread: Floats  # likewise, from the first decile to the last
+
+    @cached_property
+    def _whitener(self) -> Floats:
+        return np.linalg.inv(np.linalg.cholesky(self.covariance))
+
+    @cached_property
+    def _coefficients(self) -> Floats:
+        return quadrics.coefficients(self._whitener, self.mean)
+
+    @cached_property
+    @np.errstate(divide="ignore")
+    def _peaks(self) -> Floats:
+        """(n_strata, n_clusters): each cluster's part of the log density at its own mean."""
+        return np.log(self.weight) + np.log(diagonals(self._whitener[:, :-1])).sum(axis=-1)
+
+    @cached_property
+    def _relative_peaks(self) -> Floats:
+        return self._peaks - np.logaddexp.reduce(self._peaks, axis=1, keepdims=True)
+
+    def unusualness(self, placed: Placed, codes: Ints) -> Floats:
+        """The larger of the two measures, scaled to resemble a squared distance."""
+        at = codes if len(self.weight) > 1 else [0]
+        scores = ((placed.measures - self.middle[:, at]) / self.spread[:, at]).max(axis=0)
+        n_features = len(self.space.scale)
+        linear = 1 + scores * (_DECILES * np.sqrt(2 / n_features))
+        bend = np.hypot(linear, 0.2)  # keeps it positive and rising
+        return n_features / 2 * np.where(linear > 0, linear + bend, 0.04 / (bend + np.abs(linear)))
+
+    def place(self, columns: Columns, codes: Ints) -> Placed:
+        """Rows with gaps are placed by the features that they have."""
+        placed = Placed.empty(len(codes))
+        place_tile = self._place_in_blocks if len(self.weight) > 1 else self._place_in_runs
+        for tile in tiles(columns, len(self.weight)):
+            placed.put(tile, place_tile(select(columns, tile), codes[tile]))
+        gapped = np.flatnonzero(~complete_rows(columns))
+        values = stacked(select(columns, gapped))
+        for (code,), missing, rows in self.cases(values, codes[gapped]):
+            squared, peaks = self._marginal(code, values[:, rows], missing)
+            cluster = (peaks[:, None] - squared[:-1] / 2).argmax(axis=0)
+            own = squared[cluster, np.arange(len(cluster))]
+            # As unusual as they would be with every feature.
+            n_features = len(missing)
+            n_present = max(n_features - int(missing.sum()), 1)
+            whole = n_features + (squared - n_present) * np.sqrt(n_features / n_present)
+            found = self._reduced(np.maximum(whole, squared)[None], np.array([code]))
+            placed.put(gapped[rows], Placed(cluster, own, found.measures[:, 0]))
+        return placed
+
+    def _place_in_runs(self, columns: Columns, codes: Ints) -> Placed:
+        placed = Placed.empty(len(codes))
+        standard = self.space.of(centred(columns, self.space.origin[0]))
+        for rows in spans(len(codes), self._run_length):
+            found = self._reduced(self._squared(standard[:, None, rows], codes[:1]), codes[:1])
+            placed.put(rows, Placed(found.cluster[0], found.squared[0], found.measures[:, 0]))
+        return placed
+
+    def _place_in_blocks(self, columns: Columns, codes: Ints) -> Placed:
+        blocks = Blocks(codes, len(self.weight))
+        packed = blocks.pack(columns)
+        origin = self.space.origin
+        packed -= origin.T[:, blocks.codes if len(origin) > 1 else [0], None]
+        standard = self.space.of(packed.reshape(len(packed), -1)).reshape(packed.shape)
+        parts = [
+            self._reduced(self._squared(standard[:, run], blocks.codes[run]), blocks.codes[run])
+            for run in spans(len(blocks.codes), self._run_length // blocks.width)
+        ]
+        cluster, squared, measures = (
+            np.concatenate(each, axis=-2) for each in zip(*parts, strict=True)
+        )
+        unpack = blocks.unpack
+        return Placed(unpack(cluster), unpack(squared), np.array(list(map(unpack, measures))))
+
+    @property
+    def _run_length(self) -> int:
+        return max(_TERMS_AT_ONCE // self._coefficients.shape[-1], 256)
+
+    def _squared(self, standard: Floats, codes: Ints) -> Floats:
+        """(n_blocks, n_clusters + 1, width), for rows (n_features, n_blocks, width)."""
+        n_mixed = self.space.n_mixed
+        terms = quadrics.terms(standard[:n_mixed]).transpose(1, 0, 2)
+        squared = self._coefficients[codes] @ terms
+        if n_mixed < len(standard):
+            squared += squared_lengths(standard[n_mixed:].transpose(1, 0, 2))[:, None]
+        return squared
+
+    def _reduced(self, squared: Floats, codes: Ints) -> Placed:
+        """From (n_blocks, n_clusters + 1, width)."""
+        parts = squared[:, :-1] * -0.5
+        parts += self._relative_peaks[codes, :, None]
+        best, cluster = highest(parts)
+        own = np.take_along_axis(squared, cluster[:, None], axis=1)[:, 0]
+        from_core = np.log1p(np.abs(squared[:, -1]))
+        return Placed(cluster, np.abs(own), np.array([-_log_sum(parts, best), from_core]))
+
+    def log_densities(self, columns: Columns) -> Floats:
+        """(n_strata, n_rows), up to a constant per row. The strata must share their origin."""
+        n_strata, n_clusters = self.weight.shape
+        standard = self.space.of(centred(columns, self.space.origin[0]))[: self.space.n_mixed]
+        densities = np.empty((n_strata, standard.shape[1]))
+        for rows in spans(standard.shape[1], max(_TERMS_AT_ONCE // len(self._log_parts), 64)):
+            parts = self._log_parts @ quadrics.terms(standard[:, rows])
+            parts = parts.reshape(n_strata, n_clusters, -1)
+            densities[:, rows] = _log_sum(parts, parts.max(axis=1))
+        gapped = np.flatnonzero(~complete_rows(columns))
+        values = stacked(select(columns, gapped))
+        for _, missing, among in self.cases(values):
+            for code in range(n_strata):
+                squared, peaks = self._marginal(code, values[:, among], missing)
+                parts = peaks[:, None] - squared[:-1] / 2
+                densities[code, gapped[among]] = np.logaddexp.reduce(parts)
+        return densities
+
+    @cached_property
+    def _log_parts(self) -> Floats:
+        """(n_strata x n_clusters, n_terms): gives each cluster's part of the log density."""
+        parts = self._coefficients[:, :-1] * -0.5
+        parts[..., -1] += np.maximum(self._peaks, -1e300)
+        return parts.reshape(-1, parts.shape[-1])
+
+    def cases(self, values: Floats, *codes: Ints) -> Iterator[tuple[list[int], Mask, Ints]]:
+        """Runs of the rows that share their codes and their gaps: those, and the rows."""
+        if not values.shape[1]:
+            return
+        missing = ~np.isfinite(values) & (self.space.scale > 0)[:, None]
+        keys = np.vstack([*codes, np.packbits(missing, axis=0)])
+        order = np.lexsort(keys)
+        step = max((1 << 21) // (self.mean.shape[1] * len(values)), 1)
+        for rows in np.split(order, 1 + np.flatnonzero(np.diff(keys[:, order]).any(axis=0))):
+            for run in spans(len(rows), step):
+                yield [int(each[rows[0]]) for each in codes], missing[:, rows[0]], rows[run]
+
+    def _whitened(self, code: int, clusters: slice, vectors: Floats) -> Floats:
+        """(n_clusters, n_features, n_vectors), for vectors about the origin."""
+        standard = self.space.of(vectors)
+        mixed = self._whitener[code, clusters] @ standard[: self.space.n_mixed]
+        rest = standard[self.space.n_mixed :]
+        return np.concatenate([mixed, np.broadcast_to(rest, (len(mixed), *rest.shape))], axis=1)
+
+    def _residuals(
+        self, code: int, clusters: slice, values: Floats, missing: Mask
+    ) -> tuple[Floats, Floats, Floats]:
+        """The whitened rows, less all that the missing features could explain; a basis of that;
+        and the triangular factor that goes with the basis."""
+        deviations = values - self.space.origin_of(code)[:, None]
+        known = np.clip(np.where(np.isfinite(deviations), deviations, 0.0), -1e100, 1e100)
+        residuals = self._whitened(code, clusters, known)
+        means = self._whitener[code, clusters] @ self.mean[code, clusters, :, None]
+        residuals[:, : self.space.n_mixed] -= means
+        gaps = np.arange(len(missing))[:, None] == np.flatnonzero(missing)
+        basis, triangle = np.linalg.qr(self._whitened(code, clusters, gaps * 1.0))
+        return residuals - basis @ (basis.transpose(0, 2, 1) @ residuals), basis, triangle
+
+    def _marginal(self, code: int, values: Floats, missing: Mask) -> tuple[Floats, Floats]:
+        """Squared distances (n_clusters + 1, n_rows) and peaks, on the features that are there."""
+        residuals, _, triangle = self._residuals(code, slice(None), values, missing)
+        widening = np.log(np.abs(diagonals(triangle[:-1]))).sum(axis=1)
+        return squared_lengths(residuals), self._peaks[code] - widening
+
+    def explain(self, values: Floats, codes: Ints, clusters: Ints) -> tuple[Floats, Floats]:
+        """(n_rows, n_features): the root of each feature's share of the squared distance from the
+        row's cluster, and its expected value there."""
+        root = np.empty(values.T.shape)
+        expected = np.empty(values.T.shape)
+        for (code, cluster), missing, rows in self.cases(values, codes, clusters):
+            one = slice(cluster, cluster + 1)
+            [residuals], [basis], _ = self._residuals(code, one, values[:, rows], missing)
+            [whitener] = self._whitened(code, one, np.eye(len(values)))
+            whitener -= basis @ (basis.T @ whitener)
+            precision = squared_lengths(whitener) * ~missing
+            pull = residuals.T @ whitener
+            root[rows] = ratio(np.abs(pull), np.sqrt(precision))
+            expected[rows] = values[:, rows].T - ratio(pull, precision)
+        return root, expected
+
+    def shadows(self, code: int, axes: Floats) -> tuple[Floats, Floats]:
+        """The means and covariances of a stratum's clusters along these axes of the features."""
+        space = self.space
+        along: Floats = axes * ratio(1.0, space.scale)
+        along = along if space.axes is None else np.linalg.solve(space.axes.T, along.T).T
+        mixed, rest = np.hsplit(along, [space.n_mixed])
+        used = np.flatnonzero(self.weight[code])
+        means = self.mean[code, used] @ mixed.T + axes @ space.origin_of(code)
+        return means, mixed @ self.covariance[code, used] @ mixed.T + rest @ rest.T
+
+
+def _log_sum(parts: Floats, best: Floats) -> Floats:
+    """Over the middle axis of `parts`, which it overwrites."""
+    parts -= best[:, None]
+    np.maximum(parts, _NEGLIGIBLE, out=parts)
+    return best + np.log(np.exp(parts, out=parts).sum(axis=1))
