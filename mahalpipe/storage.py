@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import IO, Any, NamedTuple
 
-from mahalpipe.errors import JobError
+from mahalpipe.errors import DataError, JobError
 
 _FLUSHERS = 32
 
@@ -25,6 +26,23 @@ class Stat(NamedTuple):
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def check_utf8(text: str) -> None:
+    """Refuses text with a file or folder name in it whose bytes are not UTF-8."""
+    if found := re.search(r"[\w=.-]{0,200}[\udc80-\udcff][\w=.\udc80-\udcff-]*", text):
+        shown = os.fsencode(found[0]).decode(errors="backslashreplace")
+        raise DataError(
+            f"The file or folder name `{shown}` is not UTF-8, and may be Latin-1. Rename it, for "
+            "example with `convmv -f latin1 -t utf8`."
+        ) from None
+
+
+def has_expired(error: BaseException) -> bool:
+    """Whether a store refused a request for its token's age. By the words, since s3fs gives this
+    the type of any refusal."""
+    words = r"ExpiredToken|TokenRefreshRequired|token.{0,40} (expired|must be refreshed)"
+    return bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def store_for(location: str, options: Mapping[str, Any] | None = None) -> "Store":
@@ -194,6 +212,10 @@ class ObjectStore(Store):
             info = self.fs.info(path)
         except FileNotFoundError:
             return None
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # a reply to HEAD has no body, so GET for the cause
+                self.fs.cat_file(path, start=0, end=1)
+            raise
         return _object_stat(info) if info["type"] == "file" else None
 
     def is_folder(self, path: str) -> bool:

@@ -1,5 +1,6 @@
 """One run per output folder at a time. A run that dies does not leave the lock stuck."""
 
+import errno
 import fcntl
 import json
 import os
@@ -12,10 +13,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from mahalpipe.errors import RunError
+from mahalpipe.errors import JobError, RunError
 from mahalpipe.storage import ObjectStore, Store
 
 LEASE_SECONDS = 120
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 @contextmanager
@@ -56,6 +58,14 @@ def _file_lock(folder: Path, holder: dict[str, Any]) -> Iterator[None]:
             with suppress(OSError, ValueError):
                 other = json.loads(note.read_bytes())
             raise _held(folder, other) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            raise JobError(
+                f"{folder.parent} is on a mount without file locks ({error.strerror}), so two "
+                "runs could write to it at once. Mount it with locks, or set `output` to a local "
+                "disk or an s3:// URL."
+            ) from None
         if not os.fstat(file.fileno()).st_nlink:  # its last holder removed the unused folder
             raise _held(folder, {})
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mahalpipe.errors import DataError, InputChangedError, JobError, MahalpipeError, RunError
 from mahalpipe.job import Job, Settings
+from mahalpipe.storage import check_utf8, has_expired
 
 
 @contextmanager
@@ -15,6 +16,13 @@ def explained(job: Settings) -> Iterator[None]:
         yield
     except Exception as error:
         ours = isinstance(error, MahalpipeError)
+        if isinstance(error, UnicodeEncodeError):
+            check_utf8(error.object)
+        if not ours and has_expired(error):
+            raise RunError(
+                "The object store's session token has expired. Renew the credentials, in the "
+                "environment or in `storage_options`, and run it again."
+            ) from None
         message = original = str(error) if ours else f"{type(error).__name__}: {error}"
         options = [
             job.input.storage_options,

@@ -27,7 +27,7 @@ SCORE_COLUMNS = ("mahalanobis", "p_value", "is_outlier", "score_note")
 
 def carried_names(catalog: Catalog, output: Output, spec: FitSpec) -> list[str]:
     """In the order asked for. Partition keys are not among them: they stay in folder names."""
-    names = catalog.names if output.keep == "all" else list(dict.fromkeys(output.keep))
+    names = catalog.all_names if output.keep == "all" else list(dict.fromkeys(output.keep))
     for name in names:
         catalog.require(name, "output.keep", everywhere=False)
 
@@ -47,7 +47,7 @@ def carried_names(catalog: Catalog, output: Output, spec: FitSpec) -> list[str]:
 
 
 def carried_schema(catalog: Catalog, names: list[str]) -> pa.Schema:
-    return pa.schema([(name, catalog.type_of(name)) for name in names])
+    return pa.schema([(name, catalog.carried_type(name)) for name in names])
 
 
 def carried_columns(batch: Batch, schema: pa.Schema) -> Iterator[pa.Array]:

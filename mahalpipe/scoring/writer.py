@@ -49,11 +49,13 @@ def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
     statistics = []
     encodings = dict[str, str]()
     compression = dict[str, str]()
+    inner_paths = set[str]()
     for place, (field, column) in enumerate(zip(batch.schema, batch.columns, strict=True)):
         name = field.name
         kind = field.type
         if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
             leaves = _leaves(field)
+            inner_paths.update(leaf.path for leaf in leaves)
             dictionary += [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
             compression |= {leaf.path: "snappy" for leaf in leaves}
         elif pa.types.is_floating(kind):
@@ -70,7 +72,10 @@ def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
     return {
         "use_dictionary": dictionary,
         "write_statistics": statistics,
-        "column_encoding": encodings,
+        # Options go by path, which a column `a.b` shares with the field `b` of a struct `a`.
+        "column_encoding": {
+            name: how for name, how in encodings.items() if name not in inner_paths
+        },
         "compression": compression or "none",
         "max_rows_per_page": BATCH_ROWS,
     }

@@ -1,6 +1,6 @@
 """Between Arrow and NumPy by way of buffers. PyArrow's own conversions import pandas."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -31,6 +31,41 @@ def is_number(kind: pa.DataType) -> bool:
 
 def is_text(kind: pa.DataType) -> bool:
     return value_type(kind).id in _TEXT
+
+
+def family(kind: pa.DataType) -> object:
+    """Equal for types that differ only in width or precision."""
+    if pa.types.is_timestamp(kind):
+        return "instant" if kind.tz else "local time"
+    return "number" if is_number(kind) else "text" if is_text(kind) else value_type(kind).id
+
+
+def with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The type with `change` made to it, or to each plain type inside it."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        return field.with_type(with_leaves(field.type, change))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(changed, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(changed(kind.key_field), changed(kind.item_field), kind.keys_sorted)
+    if pa.types.is_list(kind):
+        return pa.list_(changed(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(changed(kind.value_field))
+    return change(kind)
+
+
+def with_wide_codes(kind: pa.DataType) -> pa.DataType:
+    """pandas codes a file's categories in 8 or 16 bits, too few for those of many files."""
+
+    def widened(leaf: pa.DataType) -> pa.DataType:
+        if pa.types.is_dictionary(leaf) and leaf.index_type.bit_width < 32:
+            return pa.dictionary(pa.int32(), leaf.value_type, leaf.ordered)
+        return leaf
+
+    return with_leaves(kind, widened)
 
 
 def resolution(kind: pa.DataType) -> float:
@@ -98,11 +133,15 @@ def filtered(table: pa.RecordBatch, kept: Mask) -> pa.RecordBatch:
 
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
-    arrays = [
-        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for column in table.columns
-    ]
-    return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
+    def joined(column: pa.ChunkedArray) -> pa.Array:
+        if column.num_chunks == 1:
+            return column.chunk(0)
+        try:
+            return column.combine_chunks()
+        except pa.ArrowInvalid:
+            return column.cast(with_wide_codes(column.type)).combine_chunks()
+
+    return pa.RecordBatch.from_arrays(list(map(joined, table.columns)), table.column_names)
 
 
 @dataclass(frozen=True, eq=False)

@@ -88,7 +88,7 @@ class Reader:
         used = [*sources, *(where.stored if where else ()), *others]
         used = list(map(catalog.column_of, used))
         dividing = list(map(catalog.column_of, dividing))
-        plain = dict.fromkeys([*carried, *used])
+        plain = dict.fromkeys([*map(catalog.column_of, carried), *used])
         in_files = [
             name
             for name in plain | dict.fromkeys(dividing)
@@ -99,7 +99,11 @@ class Reader:
             for name in dividing
             if name in in_files and name not in plain and _text_everywhere(catalog, name)
         ]
-        unsized = [name for name in carried if not pa.types.is_primitive(catalog.type_of(name))]
+        unsized = dict.fromkeys(
+            catalog.column_of(name)
+            for name in carried
+            if catalog.column_of(name) != name or not pa.types.is_primitive(catalog.type_of(name))
+        )
         batch_rows = min(max((1 << 23) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
         return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *dividing]))
@@ -205,13 +209,14 @@ class Batch:
         return values
 
     def stored(self, name: str) -> pa.Array:
-        """All null where this file lacks the column."""
+        """Nulls of no type where this file lacks the column, or has no value in it."""
         folder = partition_values(self.unit.partition)
         if name in folder:
             return pa.repeat(text_array([folder[name]])[0], len(self))
         place = self.table.schema.get_field_index(name)
         if place >= 0:
-            return self.table.column(place)
+            array = self.table.column(place)
+            return pa.nulls(len(array)) if 0 < len(array) == array.null_count else array
         for dot in re.finditer(r"\.", name):  # a field of a struct
             outer = self.stored(name[: dot.start()])
             if (

@@ -7,7 +7,15 @@ from functools import cached_property
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, nearest
-from mahalpipe.sources.arrow import is_number, is_text, resolution, value_type
+from mahalpipe.sources.arrow import (
+    is_number,
+    is_text,
+    resolution,
+    value_type,
+    with_leaves,
+    with_wide_codes,
+)
+from mahalpipe.sources.files.schemas import IMPLIED, INSTANTS, is_marked
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,18 @@ class Catalog:
 
     @property
     def names(self) -> list[str]:
+        """The columns that patterns choose from."""
+        return [name for name in self._types if name not in self._implied]
+
+    @property
+    def all_names(self) -> list[str]:
+        """With any index that the files only imply."""
         return list(self._types)
+
+    @cached_property
+    def _implied(self) -> set[str]:
+        lasts = [schema.field(-1) for _, schema in self.schemas if len(schema)]
+        return {last.name for last in lasts if is_marked(last, IMPLIED)}
 
     @property
     def field_names(self) -> list[str]:
@@ -120,6 +139,10 @@ class Catalog:
             if pa.uint64() in kinds and any(map(pa.types.is_signed_integer, kinds)):
                 return pa.decimal128(20, 0)
             kinds = [kind for kind in kinds if kind != pa.bool_()] or kinds
+        if len(
+            {each.tz for kind in kinds for each in _timestamps(kind)}
+        ) > 1 and self._are_instants(name):
+            kinds = [with_leaves(kind, _in_utc) for kind in kinds]
         try:
             schemas = [pa.schema([(name, kind)]) for kind in kinds]
             return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -129,6 +152,35 @@ class Catalog:
                 f"`{name}` is {found}, and no type holds both. Rewrite the files with one type, or "
                 "leave the column out of `output.keep`."
             ) from None
+
+    def carried_type(self, name: str) -> pa.DataType:
+        """The type in which the column means to other readers what it did in the input."""
+        kind = self.type_of(name)
+        if any(not each.tz for each in _timestamps(kind)) and self._are_instants(name):
+            kind = with_leaves(kind, _in_utc)
+        return with_wide_codes(kind)
+
+    def _are_instants(self, name: str) -> bool:
+        """Whether no file has local times in the column, whose zone is unknown."""
+        column = self.column_of(name)
+        for _, schema in self.schemas:
+            for stored in map(schema.field, schema.get_all_field_indices(column)):
+                kinds = {column: stored.type} | dict(_fields_of(column, stored.type))
+                times = _timestamps(kinds.get(name, pa.null()))
+                if not is_marked(stored, INSTANTS) and not all(each.tz for each in times):
+                    return False
+        return True
+
+
+def _timestamps(kind: pa.DataType) -> Iterator[pa.DataType]:
+    if pa.types.is_timestamp(kind):
+        yield kind
+    for place in range(kind.num_fields):
+        yield from _timestamps(kind.field(place).type)
+
+
+def _in_utc(kind: pa.DataType) -> pa.DataType:
+    return pa.timestamp(kind.unit, "UTC") if pa.types.is_timestamp(kind) else kind
 
 
 def _fields_of(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:

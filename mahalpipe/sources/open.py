@@ -15,7 +15,7 @@ from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.csv.columns import agreed_columns
 from mahalpipe.sources.csv.copies import CsvCopies
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files.footers import ParquetSource, read_footer
+from mahalpipe.sources.files.footers import ParquetSource, read_footer, without_empty_types
 from mahalpipe.sources.files.listing import Listing, SourceFile, list_files
 from mahalpipe.sources.files.partitions import partition_values, within_window
 from mahalpipe.sources.memory import table_dataset
@@ -72,7 +72,7 @@ class Opener:
         skipped = self._skip_or_refuse(wanted, footers, source)
         # A file with no rows may have any columns, or none.
         filled = [footer for footer in footers if footer[0].n_rows] or footers
-        schemas, csv_types, warnings = agreed_columns(filled)
+        schemas, csv_types, warnings = agreed_columns(without_empty_types(filled))
         sources = [found for found, _ in footers] if files else []
         dataset = Dataset(
             listing.title,

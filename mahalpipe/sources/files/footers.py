@@ -1,8 +1,11 @@
 """What a Parquet file says of itself, without decoding any data."""
 
 import json
+import re
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +14,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mahalpipe.errors import BadFilesError, DataError, InputChangedError
+from mahalpipe.sources.arrow import family
 from mahalpipe.sources.files.listing import SourceFile
 from mahalpipe.sources.files.partitions import partition_values
-from mahalpipe.storage import Store
+from mahalpipe.sources.files.schemas import (
+    RangeIndex,
+    empty_columns,
+    range_index,
+    with_instants_marked,
+)
+from mahalpipe.storage import Store, has_expired
 
 _FIRST_READ = 16_384
 _CHECKED_ROWS = 1024
 _BULKY_BYTES = 4096
 RequireFooter = Callable[[str, int], None]
 _REMEDY = "Replace or remove it, or set `input.on_bad_file: skip`."
+_ENCRYPTED = "is encrypted Parquet, which is not read. Write a decrypted copy with its keys."
+# How other files start, in lower case, each with what to do about it.
+_IMPOSTORS = {
+    (b"version https://git-lfs",): "a Git LFS pointer. Fetch the data with `git lfs pull`.",
+    (b"<!doctype", b"<html", b"<head", b"<?xml"): "an HTML or XML page. Download the data again.",
+    (b"pk\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "a compressed file. Unpack it.",
+    (b"arrow1",): "Feather. Give it the suffix .feather.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +51,7 @@ class ParquetSource:
     row_groups: tuple[tuple[int, int], ...]  # rows, and bytes before compression
     footer_bytes: int
     bulky_columns: tuple[tuple[str, int], ...] = ()  # each with its bytes per row, at the most
+    index: RangeIndex | None = None
 
     @property
     def n_rows(self) -> int:
@@ -58,13 +77,17 @@ def reading(file: SourceFile) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError) or has_expired(error):
             raise
         check_unchanged(file)
         if isinstance(error, PermissionError):
             raise bad_file(file, f"cannot be read: {error}. Grant access to it.") from None
         if getattr(error, "errno", None) or isinstance(error, ConnectionError | TimeoutError):
             raise  # the disk or the network failed, not the file
+        if re.search(
+            "(en|de)crypt", str(error), re.IGNORECASE
+        ):  # a plain footer, over encrypted columns
+            raise bad_file(file, _ENCRYPTED) from None
         raise bad_file(file, f"is damaged or cut short ({str(error).strip()}). {_REMEDY}") from None
 
 
@@ -105,11 +128,7 @@ def read_footer(
         footer = footer_bytes(stored.store, stored.path, stored.stat.size, require)
         if footer is None:
             check_unchanged(stored)
-            raise bad_file(
-                stored,
-                "is truncated, still being written, or not plain Parquet: its "
-                f"{stored.stat.size:,} bytes do not end in a Parquet footer. {_REMEDY}",
-            )
+            raise bad_file(stored, _why_no_footer(stored))
         parquet = open_parquet(pa.BufferReader(footer), pre_buffer=False)
         metadata = parquet.metadata
         schema = parquet.schema_arrow
@@ -118,15 +137,70 @@ def read_footer(
         _check_single_valued(file, key, groups)
     checksum = zlib.crc32(footer)
     conversion = ""
-    schema = schema.remove_metadata()
+    index = range_index(schema, metadata.num_rows)
+    schema = with_instants_marked(schema, parquet).remove_metadata()
+    if index:
+        schema = schema.append(index.field)
     if file.is_converted:  # its copy says where it came from
         checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
     if file.is_text:  # and what types its text could have
         schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})
     sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
     return ParquetSource(
-        file, stored, checksum, conversion, sizes, len(footer), _bulky(groups)
+        file, stored, checksum, conversion, sizes, len(footer), _bulky(groups), index
     ), schema
+
+
+def _why_no_footer(file: SourceFile) -> str:
+    start = file.store.read_end(file.path, min(file.stat.size, 256), 256)
+    if start.startswith(b"PARE"):
+        return _ENCRYPTED
+    for starts, what in _IMPOSTORS.items():
+        if start.removeprefix(BOM_UTF8).lstrip().lower().startswith(starts):
+            return f"is not Parquet but {what}"
+    is_text = all(byte >= 32 or byte in b"\t\r\n" for byte in start)
+    if is_text and not b"PAR1".startswith(start[:4]):
+        return "is not Parquet but text. If it is a table, give it the suffix .csv or .jsonl."
+    return (
+        "is truncated, still being written, or not plain Parquet: its "
+        f"{file.stat.size:,} bytes do not end in a Parquet footer. {_REMEDY}"
+    )
+
+
+def without_empty_types(
+    footers: list[tuple[ParquetSource, pa.Schema]],
+) -> list[tuple[ParquetSource, pa.Schema]]:
+    """Writers give a column of nulls any type. So where files disagree on the kind of a column,
+    it loses its type in those that have no value in it. Only then are footers read again."""
+    families: dict[str, set[object]] = {}
+    for schema in {
+        id(schema): schema for found, schema in footers if not found.file.is_text
+    }.values():
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            if not pa.types.is_null(kind):
+                families.setdefault(name, set()).add(family(kind))
+    disputed = {name for name, found in families.items() if len(found) > 1}
+    if not disputed:
+        return footers
+    retyped: dict[tuple[int, frozenset[str]], pa.Schema] = {}
+
+    def settled(footer: tuple[ParquetSource, pa.Schema]) -> tuple[ParquetSource, pa.Schema]:
+        source, schema = footer
+        stored = source.stored
+        if source.file.is_text:
+            return footer
+        with reading(stored):
+            end = stored.store.read_end(stored.path, stored.stat.size, source.footer_bytes)
+            empty = empty_columns(open_parquet(pa.BufferReader(end), pre_buffer=False), disputed)
+        key = (id(schema), frozenset(empty))
+        if empty and key not in retyped:
+            retyped[key] = pa.schema(
+                f.with_type(pa.null()) if f.name in empty else f for f in schema
+            )
+        return source, retyped.get(key, schema)
+
+    with ThreadPoolExecutor(16 if footers[0][0].stored.store.remote else 1) as pool:
+        return list(pool.map(settled, footers))
 
 
 def _bulky(groups: list[pq.RowGroupMetaData]) -> tuple[tuple[str, int], ...]:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import takewhile
@@ -9,15 +10,17 @@ from itertools import takewhile
 from mahalpipe.errors import DataError, listed
 from mahalpipe.job import Source
 from mahalpipe.sources.files.formats import Format, formats_of
+from mahalpipe.sources.files.logs import Logs
 from mahalpipe.sources.files.partitions import is_partition, partition_order, partition_values
-from mahalpipe.storage import Stat, Store, store_for
+from mahalpipe.storage import Stat, Store, check_utf8, store_for
+
+_Seen = dict[str, set[str]]  # the names in each folder that was listed, by its relative path
 
 MAX_FILES = 1_000_000
 _TEMPORARY = (
     *(".tmp", ".temp", ".part", ".partial", ".inprogress", ".crdownload", "._copying_"),
     *(".crc", ".swp", ".bak", "~", "_$folder$"),
 )
-_TABLE_FORMATS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,11 +78,22 @@ def list_files(source: Source) -> Listing:
 
     files: dict[str, SourceFile] = {}
     skipped: list[str] = []
+    excluded: list[str] = []
+    logs = Logs()
+    seen_in: dict[str, _Seen] = {}
     for path, store, (folder, pattern), top in zip(paths, stores, located, folders, strict=True):
-        _refuse_table_format(store, folder)
         found = []
-        matches = sorted(_matches(store, folder, pattern).items())
-        stats = {f"{folder}/{name}": stat for name, stat in matches}
+        seen = seen_in.setdefault(folder, {})
+        matches = _matches(store, folder, pattern, seen)
+        dead = logs.dead_files(store, folder, matches, seen)
+        if matches and len(dead) == len(matches):
+            raise DataError(
+                f"{path} has no live files: its writer's log (`_spark_metadata`, or `_started_` "
+                f"and `_committed_` files) shows {listed(sorted(dead), 3)} as uncommitted or "
+                "replaced. Wait for the writer, or name the whole folder."
+            )
+        excluded += [f"{folder}/{name}" for name in sorted(dead)]
+        stats = {f"{folder}/{name}": matches[name] for name in sorted(matches.keys() - dead)}
         formats = formats_of(store, stats)
         for full, stat in stats.items():
             if full not in formats:
@@ -93,8 +107,12 @@ def list_files(source: Source) -> Listing:
 
     ordered = sorted(files.values(), key=lambda file: partition_order(file.partition))
     _check_layout(ordered)
-    warning = f"Skipped, as not in the format of the other files: {listed(skipped, 3)}."
-    return Listing(listed(paths, 3), ordered, [warning] if skipped else [])
+    reasons = {
+        "not in the format of the other files": skipped,
+        "uncommitted or replaced according to their writer's log": excluded,
+    }
+    warnings = [f"Skipped, as {why}: {listed(each, 3)}." for why, each in reasons.items() if each]
+    return Listing(listed(paths, 3), ordered, warnings)
 
 
 def overlapping_path(source: Source, folder: str) -> str | None:
@@ -138,23 +156,22 @@ def _is_marker(name: str) -> bool:
     return hidden or (name.lower().endswith(_TEMPORARY) and not is_partition(name))
 
 
-def _matches(store: Store, folder: str, pattern: str | list[str]) -> dict[str, Stat]:
+def _matches(store: Store, folder: str, pattern: str | list[str], seen: _Seen) -> dict[str, Stat]:
+    """By relative path. Adds to `seen` all that it passes, which includes any logs."""
     if isinstance(pattern, str):
+        if not seen:
+            with suppress(PermissionError):  # the right to read a file is enough
+                seen[""] = set(store.names(folder))
         stat = store.stat(f"{folder}/{pattern}")
         return {pattern: stat} if stat else {}
 
-    def enter(relative: str) -> bool:
-        parts = relative.split("/")
-        if not _glob(parts, pattern, is_folder=True) and parts[-1] not in _TABLE_FORMATS:
-            return False
-        _check_name(store, posixpath.dirname(f"{folder}/{relative}"), parts[-1])
-        return not _is_marker(parts[-1])
+    def is_wanted(relative: str, is_folder: bool = False) -> bool:
+        parent, _, name = relative.rpartition("/")
+        seen.setdefault(parent, set()).add(name)
+        return not _is_marker(name) and _glob(relative.split("/"), pattern, is_folder)
 
-    return {
-        name: stat
-        for name, stat in store.walk(folder, enter).items()
-        if not _is_marker(name.rpartition("/")[2]) and _glob(name.split("/"), pattern)
-    }
+    found = store.walk(folder, lambda relative: is_wanted(relative, is_folder=True))
+    return {name: stat for name, stat in found.items() if is_wanted(name)}
 
 
 def _glob(parts: list[str], pattern: list[str], is_folder: bool = False) -> bool:
@@ -164,27 +181,6 @@ def _glob(parts: list[str], pattern: list[str], is_folder: bool = False) -> bool
     if pattern[0] == "**":
         return _glob(parts, pattern[1:], is_folder) or _glob(parts[1:], pattern, is_folder)
     return fnmatchcase(parts[0], pattern[0]) and _glob(parts[1:], pattern[1:], is_folder)
-
-
-def _refuse_table_format(store: Store, folder: str) -> None:
-    """Looks above the input too, which may name one partition of such a table."""
-    top = _above_partitions(folder)
-    for name in (*_TABLE_FORMATS, "metadata"):
-        if store.is_folder(f"{top}/{name}"):
-            _check_name(store, top, name)
-    if top.endswith("/data"):
-        _check_name(store, top.removesuffix("/data"), "metadata")
-
-
-def _check_name(store: Store, folder: str, name: str) -> None:
-    kind = _TABLE_FORMATS.get(name)
-    if name == "metadata" and any("metadata.json" in n for n in store.names(f"{folder}/{name}")):
-        kind = "Iceberg"
-    if kind:
-        raise DataError(
-            f"{folder} is a table in {kind} format. Its Parquet files include deleted and replaced "
-            "rows, which only its log can tell apart. Export the current rows as plain Parquet."
-        )
 
 
 def _check_entry(path: str, found: list[SourceFile]) -> None:
@@ -202,6 +198,7 @@ def _check_entry(path: str, found: list[SourceFile]) -> None:
 def _check_layout(files: list[SourceFile]) -> None:
     keys = list(partition_values(files[0].partition))
     for file in {file.partition: file for file in files}.values():
+        check_utf8(file.partition)
         if list(partition_values(file.partition)) != keys:
             raise DataError(
                 f"{files[0].path} and {file.path} lie under different partition keys. Move one, or "

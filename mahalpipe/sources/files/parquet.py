@@ -1,5 +1,6 @@
 """Decoding Parquet in bounded memory."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mahalpipe.sources.arrow import one_batch
+from mahalpipe.sources.arrow import one_batch, to_arrow
 from mahalpipe.sources.files.footers import ParquetSource, check_unchanged, open_parquet, reading
 
 BATCH_BYTES = 1 << 24
@@ -45,6 +46,37 @@ def decodes_by_column(n_rows: int, request: ReadRequest) -> bool:
 def read_row_groups(
     source: ParquetSource, row_groups: range, request: ReadRequest
 ) -> Iterator[pa.RecordBatch]:
+    batches = _decoded(source, row_groups, request)
+    index = source.index
+    if index is None or index.name not in request.columns:
+        return batches
+    end = sum(n_rows for n_rows, _ in source.row_groups[: row_groups.start])
+
+    def with_index(batch: pa.RecordBatch) -> pa.RecordBatch:
+        nonlocal end
+        rows = np.arange(end, end + len(batch), dtype=np.int64)
+        end += len(batch)
+        return batch.append_column(index.name, to_arrow(index.start + index.step * rows))
+
+    return map(with_index, batches)
+
+
+class _Leaves:
+    """The places in Parquet's schema of what each column holds. Asked by name, PyArrow would take
+    `a.b` for both that column and the field `b` of a struct `a`."""
+
+    def __init__(self, parquet: pq.ParquetFile) -> None:
+        self._places: dict[str, list[int]] = {}
+        for place, path in enumerate(parquet.reader.column_paths):
+            self._places.setdefault(path[0], []).append(place)
+
+    def of(self, names: Iterable[str]) -> list[int]:
+        return [place for name in names for place in self._places.get(name, ())]
+
+
+def _decoded(
+    source: ParquetSource, row_groups: range, request: ReadRequest
+) -> Iterator[pa.RecordBatch]:
     stored = source.stored
     largest = max(source.row_groups, default=(0, 0))
     n_rows = sum(source.row_groups[place][0] for place in row_groups)
@@ -60,7 +92,7 @@ def read_row_groups(
             fetch_ahead = largest[1] < PREFETCH_BYTES
             buffer_size = 1 << 21
         else:
-            handle = stack.enter_context(pa.OSFile(stored.path))
+            handle = stack.enter_context(pa.OSFile(os.fsencode(stored.path)))
             if decodes_by_column(largest[0], request) and not request.unsized:
                 buffer_size = 0  # each column in one read
         parquet = open_parquet(
@@ -70,13 +102,17 @@ def read_row_groups(
             buffer_size=buffer_size,
         )
 
-        batch_rows = partial(_batch_rows, handle, parquet, request)
+        leaves = _Leaves(parquet)
+        wanted = leaves.of(request.columns)
+        batch_rows = partial(_batch_rows, handle, parquet, leaves, request)
         if n_rows <= _FEW_ROWS and all(batch_rows(place) >= n_rows for place in row_groups):
-            whole = parquet.read_row_groups(row_groups, request.columns, use_threads=False)
+            whole = parquet.reader.read_row_groups(row_groups, wanted, use_threads=False)
             yield from whole.to_batches(request.batch_rows)
         elif decodes_by_column(largest[0], request):
             for place in row_groups:
-                yield from _read_by_column(parquet, place, request, batch_rows(place), fetch_ahead)
+                yield from _read_by_column(
+                    parquet, leaves, place, request, batch_rows(place), fetch_ahead
+                )
         else:
             # One call per row group lets go of what was fetched for the one before.
             for run in (
@@ -84,24 +120,21 @@ def read_row_groups(
                 if fetch_ahead or request.unsized
                 else [list(row_groups)]
             ):
-                yield from parquet.iter_batches(
-                    batch_rows(run[0]), run, request.columns, request.threads
+                yield from parquet.reader.iter_batches(
+                    batch_rows(run[0]), run, wanted, request.threads
                 )
     check_unchanged(stored)
 
 
-def _batch_rows(handle: Any, parquet: pq.ParquetFile, request: ReadRequest, row_group: int) -> int:
+def _batch_rows(
+    handle: Any, parquet: pq.ParquetFile, leaves: _Leaves, request: ReadRequest, row_group: int
+) -> int:
     """As many rows as keep a batch of the unsized columns small, wherever their long values lie."""
     most = min(request.batch_rows, STREAMED_ROWS)
     if not request.unsized:
         return most
     group = parquet.metadata.row_group(row_group)
-    leaves = (
-        place
-        for place, path in enumerate(parquet.reader.column_paths)
-        if path[0] in request.unsized
-    )
-    chunks = list(map(group.column, leaves))
+    chunks = list(map(group.column, leaves.of(request.unsized)))
     stored_bytes = sum(max(each.total_uncompressed_size, 8 * each.num_values) for each in chunks)
     if stored_bytes * group.num_rows <= 4 * BATCH_BYTES:  # even if every row repeats the longest
         return most
@@ -138,7 +171,12 @@ def _longest_in_dictionary(array: pa.Array) -> int:
 
 
 def _read_by_column(
-    parquet: pq.ParquetFile, row_group: int, request: ReadRequest, batch_rows: int, remote: bool
+    parquet: pq.ParquetFile,
+    leaves: _Leaves,
+    row_group: int,
+    request: ReadRequest,
+    batch_rows: int,
+    remote: bool,
 ) -> Iterator[pa.RecordBatch]:
     """Columns whose values may be of any length are streamed all the same."""
     n_rows = parquet.metadata.row_group(row_group).num_rows
@@ -147,14 +185,19 @@ def _read_by_column(
     sized = [name for name in request.columns if name not in request.unsized]
     columns: dict[str, pa.ChunkedArray] = {}
     for start in range(0, len(sized), step):
-        part = parquet.read_row_group(row_group, sized[start : start + step], request.threads)
+        part = parquet.reader.read_row_group(
+            row_group, leaves.of(sized[start : start + step]), request.threads
+        )
         columns |= zip(part.column_names, part.columns, strict=True)
     table = pa.Table.from_arrays(list(columns.values()), names=list(columns))
-    if not request.unsized:
+    streamed = leaves.of(request.unsized)
+    if not streamed:
+        if not columns:  # it has no length without one
+            table = parquet.reader.read_row_group(row_group, [])
         yield from table.to_batches(-(-n_rows // max(-(-n_rows // request.batch_rows), 1)) or 1)
         return
     start = 0
-    for batch in parquet.iter_batches(batch_rows, [row_group], request.unsized, request.threads):
+    for batch in parquet.reader.iter_batches(batch_rows, [row_group], streamed, request.threads):
         arrays = [*table[start : start + len(batch)].columns, *batch.columns]
         yield from pa.Table.from_arrays(arrays, [*columns, *batch.schema.names]).to_batches()
         start += len(batch)
