@@ -119,7 +119,9 @@ def test_databricks_markers_leave_only_committed_files(site):
     assert site.warned("uncommitted or replaced", names[0])
     site.write(table(B, n=[6] * 5), "d=1/late/a.parquet")
     paths = [str(site.input / "d=1" / path) for path in ("late", "*.parquet")]
-    assert set(column(site.result(input={"path": paths}), "n")) == {1, 4, 6}
+    assert [file.name for file in list_files(Source(path=paths)).files] == [
+        f"d=1/{name}" for name in ("late/a.parquet", names[1], names[4])
+    ]
     site.refuses("no live files", input=site.input / "d=1" / names[3])
     site.write('{"added": [', "d=1/_committed_3")
     site.refuses("_committed_3 is part of the log")

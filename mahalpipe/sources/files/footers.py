@@ -191,7 +191,11 @@ def without_empty_types(
             return footer
         with reading(stored):
             end = stored.store.read_end(stored.path, stored.stat.size, source.footer_bytes)
-            empty = empty_columns(open_parquet(pa.BufferReader(end), pre_buffer=False), disputed)
+            parquet = open_parquet(pa.BufferReader(end), pre_buffer=False)
+            # A signature follows the footer of encrypted columns, whose statistics abort PyArrow.
+            if len(end) > parquet.metadata.serialized_size + 8:
+                return footer
+            empty = empty_columns(parquet, disputed)
         key = (id(schema), frozenset(empty))
         if empty and key not in retyped:
             retyped[key] = pa.schema(
