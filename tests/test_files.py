@@ -97,7 +97,7 @@ def test_carried_columns_of_any_type_come_out_unchanged(site):
 def test_int96_dates_far_out_are_kept(site):
     far = pa.array([dt.datetime(9999, 12, 31)] * 5)
     site.write(table(B, at=far), use_deprecated_int96_timestamps=True)
-    assert site.result()["at"].combine_chunks() == far
+    assert site.result()["at"].combine_chunks() == far.cast(pa.timestamp("us", "UTC"))
 
 
 def test_names_may_use_any_script_and_punctuation(site):
@@ -166,7 +166,7 @@ def test_markers_are_skipped_and_other_files_are_named(site):
         site.write("not data", name)
     assert len(site.result()) == 5
     assert site.summary["warnings"] == [
-        f"Skipped as neither Parquet nor CSV: {site.input}/notes.md."
+        f"Skipped, as not in the format of the other files: {site.input}/notes.md."
     ]
 
 

@@ -117,14 +117,16 @@ def test_databricks_markers_leave_only_committed_files(site):
     site.write("", "d=1/_started_3")
     assert numbers_read(site) == numbers_read(site, "*/*.parquet") == [1, 4, 5]
     assert site.warned("uncommitted or replaced", names[0])
-    site.write(table(B, n=[6] * 5), "d=1/late/a.parquet")
-    paths = [str(site.input / "d=1" / path) for path in ("late", "*.parquet")]
-    assert [file.name for file in list_files(Source(path=paths)).files] == [
-        f"d=1/{name}" for name in ("late/a.parquet", names[1], names[4])
-    ]
     site.refuses("no live files", input=site.input / "d=1" / names[3])
     site.write('{"added": [', "d=1/_committed_3")
     site.refuses("_committed_3 is part of the log")
+
+
+def test_markers_count_in_a_folder_above_an_earlier_path(site):
+    write_numbered(site, ["late/a.parquet", "b.parquet", "part-0-tid-3-a.parquet"])
+    site.write("", "_started_3")
+    source = Source(path=[f"{site.input}/late", f"{site.input}/*.parquet"])
+    assert [file.name for file in list_files(source).files] == ["late/a.parquet", "b.parquet"]
 
 
 def test_a_streaming_log_leaves_only_its_files(site):
