@@ -19,6 +19,7 @@ from mahalpipe.report import summary as summaries
 from mahalpipe.report.summary import RunSummary
 from mahalpipe.scoring.staging import Outcome
 from mahalpipe.sources.dataset import file_names
+from mahalpipe.sources.files.footers import OR_SKIP
 
 
 @dataclass(frozen=True, repr=False)
@@ -166,7 +167,11 @@ def _of_skipped_files(plan: RunPlan, finished: list[Entry]) -> list[Entry]:
 def _bad_file_alerts(plan: RunPlan) -> list[alerts.Alert]:
     return [
         alerts.new_alert(
-            "bad_file", (file.path, file.stat), file.partition, file=file.path, fault=fault
+            "bad_file",
+            (file.path, file.stat),
+            file.partition,
+            file=file.path,
+            fault=fault.replace(OR_SKIP, ""),
         )
         for file, fault in plan.skipped.items()
     ]

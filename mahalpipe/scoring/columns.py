@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.job.schema import Output
-from mahalpipe.model.distances import class_distances, euclidean_distance, score_rows
+from mahalpipe.model.distances import class_distances, euclidean_distance, reasons_of, score_rows
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import Note
 from mahalpipe.model.spec import FitSpec
@@ -19,8 +19,7 @@ from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.sources.arrow import filtered, text_array, to_arrow
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.catalog import Catalog
-from mahalpipe.stats.arrays import Floats, Mask, select, stacked
-from mahalpipe.stats.reasons import leading_reasons
+from mahalpipe.stats.arrays import Floats, Mask
 
 SCORE_COLUMNS = ("mahalanobis", "p_value", "is_outlier", "score_note")
 
@@ -140,7 +139,10 @@ def _extra(name: str, scorer: Scorer, verdict: Verdict) -> dict[str, pa.Array]:
     values = verdict.columns
     match name:
         case "mahalanobis_sq":
-            return {name: to_arrow(scores.squared, scored)}
+            return {name: to_arrow(scores.reported, scored)}
+        case "cluster":
+            assert scores.cluster is not None
+            return {name: to_arrow(scores.cluster, scored)}
         case "log10_p_value":
             log_p = verdict.p_values(log=True)
             return {name: to_arrow(log_p / math.log(10), scored)}
@@ -167,8 +169,7 @@ def _by_class(model: FittedModel, table: Floats, scored: Mask | None) -> pa.Arra
 
 def _reasons(model: FittedModel, verdict: Verdict) -> pa.Array:
     rows = np.flatnonzero(verdict.is_outlier)
-    values = stacked(select(verdict.columns, rows))
-    reasons = leading_reasons(model.gaussians, values, verdict.scores.codes[rows])
+    reasons = reasons_of(model, verdict.columns, verdict.scores, rows)
     present = np.isfinite(reasons.value)
     fields = [text_array(model.feature_names).take(to_arrow(reasons.feature[present]))]
     fields += [to_arrow(each[present]) for each in reasons[1:]]

@@ -28,8 +28,10 @@ from mahalpipe.storage import Store, has_expired
 _FIRST_READ = 16_384
 _CHECKED_ROWS = 1024
 _BULKY_BYTES = 4096
+_SIGNATURE_BYTES = 28
 RequireFooter = Callable[[str, int], None]
-_REMEDY = "Replace or remove it, or set `input.on_bad_file: skip`."
+OR_SKIP = ", or set `input.on_bad_file: skip`"
+_REMEDY = f"Replace or remove it{OR_SKIP}."
 _ENCRYPTED = "is encrypted Parquet, which is not read. Write a decrypted copy with its keys."
 # How other files start, in lower case, each with what to do about it.
 _IMPOSTORS = {
@@ -76,7 +78,7 @@ def reading(file: SourceFile) -> Iterator[None]:
     """Turns a failure to read into an error that names the file and the likely cause."""
     try:
         yield
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         if isinstance(error, MemoryError) or has_expired(error):
             raise
         check_unchanged(file)
@@ -131,6 +133,9 @@ def read_footer(
             raise bad_file(stored, _why_no_footer(stored))
         parquet = open_parquet(pa.BufferReader(footer), pre_buffer=False)
         metadata = parquet.metadata
+        # A signature follows the footer of encrypted columns, whose statistics abort PyArrow.
+        if len(footer) == metadata.serialized_size + 8 + _SIGNATURE_BYTES:
+            raise bad_file(stored, "has encrypted columns. Export it without encryption.")
         schema = parquet.schema_arrow
         groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
     for key in partition_values(file.partition).keys() & set(schema.names):
@@ -192,9 +197,6 @@ def without_empty_types(
         with reading(stored):
             end = stored.store.read_end(stored.path, stored.stat.size, source.footer_bytes)
             parquet = open_parquet(pa.BufferReader(end), pre_buffer=False)
-            # A signature follows the footer of encrypted columns, whose statistics abort PyArrow.
-            if len(end) > parquet.metadata.serialized_size + 8:
-                return footer
             empty = empty_columns(parquet, disputed)
         key = (id(schema), frozenset(empty))
         if empty and key not in retyped:
