@@ -135,7 +135,7 @@ def read_footer(
         metadata = parquet.metadata
         # A signature follows the footer of encrypted columns, whose statistics abort PyArrow.
         if len(footer) == metadata.serialized_size + 8 + _SIGNATURE_BYTES:
-            raise bad_file(stored, "has encrypted columns. Export it without encryption.")
+            raise bad_file(stored, "is encrypted in part. Export it without encryption.")
         schema = parquet.schema_arrow
         groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
     for key in partition_values(file.partition).keys() & set(schema.names):
