@@ -1,6 +1,6 @@
 """Scoring into memory rather than into files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,8 +18,10 @@ from mahalpipe.fitting.training import Training
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
+from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring import columns as output_columns
 from mahalpipe.scoring.scorer import Scorer
+from mahalpipe.scoring.tracker import Prepared, Tracker, no_states
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.open import is_path
@@ -41,10 +43,16 @@ def _scored(
     carried = output_columns.carried_schema(catalog, read)
     model = _recognising(model, dataset, engine)
     scorer = Scorer.make(job, model, dataset, read).with_cutoff(engine, dataset)
-    step = partial(_score_batch, scorer, job.output, carried)
-    found = run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes)
+    part_of = partial(_part, scorer, job.output, carried)
+    if model.spec.time:
+        batches = [batch for unit in dataset.units for batch in scorer.reader.batches(unit)]
+        prepared = engine.map_here(partial(Prepared.of, scorer), batches)
+        parts = tuple(map(part_of, batches, Tracker(scorer, no_states(model)).judge(prepared)))
+    else:
+        step = partial(_score_batch, scorer, part_of)
+        found = run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes)
+        parts = found.items if found else ()
     warn_of(dataset.warnings)
-    parts = found.items if found else ()
     if parts:
         scores = pa.Table.from_batches([part.scores for part in parts])
     else:
@@ -91,8 +99,15 @@ class _Part(NamedTuple):
     rows: Ints  # their numbers in the table
 
 
-def _score_batch(scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch) -> Parts[_Part]:
-    verdict = scorer.judge(batch)
+def _score_batch(
+    scorer: Scorer, part_of: Callable[[Batch, Verdict], _Part], batch: Batch
+) -> Parts[_Part]:
+    return Parts((part_of(batch, scorer.judge(batch)),))
+
+
+def _part(
+    scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch, verdict: Verdict
+) -> _Part:
     scores = output_columns.result_batch(scorer, batch, verdict, carried, output)
     rows = batch.unit.pieces[0].first_row + batch.positions()
-    return Parts((_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows),))
+    return _Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows)

@@ -197,6 +197,8 @@ def fit(
     features: str | Sequence[str | Mapping[str, str]] | None = None,
     exclude: str | Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
+    context: str | Sequence[str | Mapping[str, str]] | None = None,
+    time: str | Section | None = None,
     group_by: str | Sequence[str] | None = None,
     model: Section | None = None,
     outliers: Section | None = None,
@@ -218,6 +220,8 @@ def fit(
     sections = {
         "features": "*" if features is None else features,
         "exclude": exclude,
+        "context": context,
+        "time": time,
         "group_by": group_by,
         "model": model,
         "outliers": outliers,

@@ -15,7 +15,10 @@ _TELLING_GAIN = 0.2  # in log density a row: local Gaussians fit ordinary rows t
 
 def suited_estimator(samples: list[Floats]) -> tuple[str, str]:
     """From the values of each feature in the same rows."""
-    values = np.array(samples[:_MOST_FEATURES])
+    measured = [each for each in samples if len(np.unique(each)) > 3] or samples
+    values = np.array(measured[:_MOST_FEATURES])
+    shares = np.logical_and.accumulate(np.isfinite(values)).sum(axis=1) / max(values.shape[1], 1)
+    values = values[: max(np.count_nonzero(shares > 0.4), 1)]  # as many as leave enough whole rows
     values = values[:, complete_rows(values)]
     values = np.clip(values[:, :: values.shape[1] // _MOST_ROWS + 1], -1e100, 1e100)
     if values.shape[1] < max(_FEWEST_ROWS, 10 * len(values)):

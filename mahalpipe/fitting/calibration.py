@@ -7,20 +7,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mahalpipe.errors import UserError
+from mahalpipe.fitting.adjusting import adjusted_values
 from mahalpipe.fitting.cleaning import Cleaned
 from mahalpipe.fitting.estimators.mixture import FITTED_ROWS
 from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.training import Training
 from mahalpipe.model.distances import measure, under_mixture
-from mahalpipe.model.law import EXACT_BELOW_ROWS_PER_FEATURE, Calibration, GaussianLaw, fingerprints
+from mahalpipe.model.law import (
+    EXACT_BELOW_ROWS_PER_FEATURE,
+    Calibration,
+    GaussianLaw,
+    Trend,
+    fingerprints,
+)
 from mahalpipe.model.scores import Scores
 from mahalpipe.stats import reference
+from mahalpipe.stats.adjustment import Adjustment
 from mahalpipe.stats.arrays import Floats, Ints, Mask, ratio
 from mahalpipe.stats.curves import Curves
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.mixture import Mixture
 from mahalpipe.stats.pooling import Sharpness, shrunk_scales
+from mahalpipe.stats.rounding import rare_answers
 from mahalpipe.stats.sampling import repeated
+from mahalpipe.stats.series import Order, bounded
 
 _POOL_ROWS = 1_000  # a stratum with this many reference rows has a curve of its own
 _PLENTY_PER_FEATURE = 200  # from here on, fitted rows lie as far out as new ones
@@ -40,10 +50,12 @@ class Measurer:
     own_scales: bool = True  # each stratum's covariance follows its own spread
     robust: bool = False
     mixture: Mixture | None = None
+    adjustment: Adjustment | None = None
 
     def scores(self, rows: Sample) -> Scores:
-        scores = measure(self.gaussians, rows.values, rows.codes, partial=True)
-        return under_mixture(self.mixture, rows.values, scores)
+        values = adjusted_values(rows, self.adjustment)
+        scores = measure(self.gaussians, values, rows.codes, partial=True)
+        return under_mixture(self.mixture, values, scores)
 
     @property
     def law(self) -> GaussianLaw:
@@ -60,14 +72,21 @@ class Reference(NamedTuple):
     codes: Ints
     weights: Floats
     broken: Mask
+    says_yes: Mask  # in a yes/no feature that seldom does, so it is no contamination
+    when: Floats  # (n_rows, 2), as in a sample in time order
 
     @classmethod
     def of(
-        cls, law: GaussianLaw, scores: Scores, fitted: Mask, weights: Floats, *leverage: float
+        cls, law: GaussianLaw, scores: Scores, fitted: Mask, rows: Sample, *leverage: float
     ) -> "Reference":
         levels = np.clip(law.levels(scores, fitted, *leverage), _LEVEL_FLOOR, 600.0)
         broken = np.zeros(len(levels), bool) if scores.broken is None else scores.broken
-        whole = cls(levels, law.tail(scores, fitted, log=False), scores.codes, weights, broken)
+        weights = rows.weights
+        when = np.zeros((len(rows), 0)) if rows.when is None else rows.when.T
+        p_values = law.tail(scores, fitted, log=False)
+        whole = cls(
+            levels, p_values, scores.codes, weights, broken, rare_answers(rows.values), when
+        )
         informative = law.count[scores.codes] > np.where(fitted, weights, 0)
         return whole.take(informative & ~np.isnan(levels) & (np.asarray(scores.rank) > 0))
 
@@ -89,14 +108,17 @@ class Reference(NamedTuple):
 
 @np.errstate(all="ignore")
 def calibrate(
-    rows: Cleaned, fit: Measurer, refit: Callable[[Training], Measurer] | None
+    rows: Cleaned,
+    fit: Measurer,
+    refit: Callable[[Training], Measurer] | None,
+    smoothing: float = 1.0,
 ) -> Calibration | None:
     """`refit` makes the same fit on other rows; a stated model has none. None if there are too few
     rows to learn anything from."""
     law = fit.law
     sample = rows.sample
     scores = fit.scores(sample)
-    own = Reference.of(law, scores, np.full(len(sample), refit is not None), sample.weights)
+    own = Reference.of(law, scores, np.full(len(sample), refit is not None), sample)
     if len(own.levels) < 2:
         return None
     in_order = refit is not None and _follows_order(rows.training.sample, fit.gaussians)
@@ -105,7 +127,7 @@ def calibrate(
         held_out = _held_out(rows, fit, refit, in_order)
     elif refit and law.exact.any():
         fitted = np.ones(len(sample), bool)
-        left_out = Reference.of(law, scores, fitted, sample.weights, 1 - 1e-6)
+        left_out = Reference.of(law, scores, fitted, sample, 1 - 1e-6)
         held_out = None if np.array_equal(left_out.levels, own.levels) else left_out
     new = (held_out or own).unweighted()
 
@@ -113,6 +135,9 @@ def calibrate(
     own_pools = _Pools.of(own, fit, log_scale)
     new_pools = _Pools.of(new, fit, log_scale) if new is not own else own_pools
     holds, reason = _verdict(fit, own_pools, new_pools, log_scale, in_order)
+    if holds and own.says_yes.any():
+        holds = False
+        reason = "a yes/no feature has a rare answer, which no Gaussian allows for"
     few = min(map(len, own_pools.levels)) < _CONVINCING_ROWS
     apart = refit is not None and (new is not own or few)
     calibration = Calibration(
@@ -125,13 +150,43 @@ def calibrate(
         break_share=float(new.broken.mean()),
         n_rows=len(new.levels),
     )
-    if refit and (sample.is_whole or fit.mixture) and (apart or law.exact.any()):
+    if smoothing < 1:
+        trend = _trend(held_out or own, own if apart else None, fit, log_scale, smoothing)
+        calibration = replace(calibration, trend=trend)
+    if refit and (sample.is_whole or fit.mixture or fit.adjustment) and (apart or law.exact.any()):
         return replace(calibration, fingerprints=np.unique(fingerprints(scores)).tobytes())
     return calibration
 
 
+def _trend(
+    new: Reference, own: Reference | None, fit: Measurer, log_scale: Floats | None, smoothing: float
+) -> Trend:
+    """The curves of the moving average, from the runs of neighbours among the reference rows."""
+    count = fit.gaussians.count
+    start = float(np.median(bounded(new.levels)))
+
+    def curves(rows: Reference) -> Curves:
+        if np.count_nonzero(in_run := np.isfinite(rows.when[:, 1])) > 2:
+            rows = rows.take(in_run)
+        levels = rows.levels if log_scale is None else rows.levels - log_scale[rows.codes]
+        order = Order.of(np.unique(rows.when[:, 1], return_inverse=True)[1], rows.when[:, 0])
+        averages = order.averaged(bounded(levels), start, smoothing)
+        # Until it has forgotten its start, an average varies less.
+        settled = order.rows[order.depths >= min(1 / smoothing, np.median(order.depths) // 4)]
+        # Neighbouring averages tell the same, so the tail must not take them for more evidence.
+        settled = settled[:: max(min(round(1 / smoothing), len(settled) // 20), 1)]
+        averages = averages[settled]
+        codes = rows.codes[settled]
+        pool = _pools(np.bincount(codes, minlength=len(count)), count)
+        pools = (averages[pool[codes] == each] for each in range(pool.max() + 1))
+        ordinary = [each[~reference.beyond_gulf(each, fit.robust)] for each in pools]
+        return Curves.fitted_to(pool, ordinary, members=False)
+
+    return Trend(start, curves(new), curves(own) if own else None)
+
+
 def _of_new_rows(fit: Measurer, rows: Sample) -> Reference:
-    return Reference.of(fit.law, fit.scores(rows), np.zeros(len(rows), bool), rows.weights)
+    return Reference.of(fit.law, fit.scores(rows), np.zeros(len(rows), bool), rows)
 
 
 def _follows_order(sample: Sample, gaussians: Gaussians) -> bool:
@@ -163,6 +218,8 @@ def _flatters_itself(rows: Cleaned, fit: Measurer, scores: Scores) -> bool:
     size of the fit."""
     training = rows.training
     n_features = len(training.feature_names)
+    if fit.adjustment:
+        return True
     if fit.mixture:
         sizes = np.bincount(scores.codes, minlength=len(training.strata))
         return bool(sizes.min() < 10 * FITTED_ROWS or fit.gaussians.constraints)
@@ -255,7 +312,9 @@ class _Pools:
         levels = rows.levels if log_scale is None else rows.levels - log_scale[rows.codes]
         members = [pool[rows.codes] == each for each in range(pool.max() + 1)]
         ordinary = [
-            levels[each][~reference.standing_clear(levels[each], rank, fit.robust)]
+            levels[each][
+                rows.says_yes[each] | ~reference.standing_clear(levels[each], rank, fit.robust)
+            ]
             for each in members
         ]
         return cls(pool, ordinary, [rows.p_values[each] for each in members])

@@ -94,6 +94,10 @@ def _amended(
     values = np.asarray(rows.selector.without_no_data(sample.values))
     n_coded = np.isfinite(sample.values).sum(axis=1) - np.isfinite(values).sum(axis=1)
     sample = replace(sample, values=values)
+    if sample.previous is not None:
+        features, context = np.split(sample.previous, [len(values)])
+        previous = np.vstack([rows.selector.without_no_data(features), context])
+        sample = replace(sample, previous=previous)
     outside = np.zeros(len(sample), bool)
     if fence:
         outside = fence.outside(values, training.strata.values, sample.codes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,12 @@ from mahalpipe.cache import Cache
 from mahalpipe.engine import Engine
 from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.fitting import classifiers, covariances
+from mahalpipe.fitting.adjusting import adjusted, fit_adjustment, stated_wandering
+from mahalpipe.fitting.baseline import Baseline
 from mahalpipe.fitting.calibration import Measurer, calibrate
 from mahalpipe.fitting.cleaning import Cleaned, cleaned
 from mahalpipe.fitting.estimator import Estimate
-from mahalpipe.fitting.estimators.mixture import fit_mixture
+from mahalpipe.fitting.estimators.mixture import cluster_counts, fit_mixture
 from mahalpipe.fitting.evaluation import evaluate_on
 from mahalpipe.fitting.plan import FitPlan
 from mahalpipe.fitting.rows import Passes
@@ -27,11 +30,17 @@ from mahalpipe.stats.arrays import Mask, diagonals
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.pca import Pca
 
+_JUDGED_ROWS = 16_384
+_QUIET_SHARES = {"absent": 0.5, "steady": 0.8}
 
-def fit_model(plan: FitPlan, engine: Engine, cache: Cache | None = None) -> FittedModel:
+
+def fit_model(
+    plan: FitPlan, engine: Engine, cache: Cache | None = None, baselines: Cache | None = None
+) -> FittedModel:
     if plan.stated and not plan.reads_rows:
         return _stated_model(plan, plan.stated)
-    passes = Passes(engine, cache, plan.seed, plan.driver_bytes)
+    baseline = Baseline(baselines, plan.held_groups) if baselines else None
+    passes = Passes(engine, cache, plan.seed, plan.driver_bytes, plan.sample_gain, baseline)
     surveyed = Training.start(plan.rows, passes, bool(plan.spec.uses_gaps))
     clean = Cleaned.untouched(surveyed)
     if plan.estimator.cleans and not plan.stated:
@@ -75,7 +84,19 @@ def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
         spared = training.rows.selector.never_held_out or None
         spec = replace(spec, classify=replace(spec.classify, never_held_out=spared))
 
+    adjustment = None
+    if spec.adjusts:
+        adjustment = fit_adjustment(training, stated_wandering(spec, training.feature_names))
+        training = adjusted(training, adjustment)
+
     def refit(rows: Training) -> Measurer:
+        if adjustment is None:
+            return refit_adjusted(rows)
+        wandering = adjustment.persistence[training.strata.codes_of(rows.strata.values)] != 0
+        own = fit_adjustment(rows, wandering)
+        return replace(refit_adjusted(adjusted(rows, own)), adjustment=own)
+
+    def refit_adjusted(rows: Training) -> Measurer:
         if estimator.mixes and not training.sample.is_whole:  # few of their rows are left out
             kept = gaussians.take(training.strata.codes_of(rows.strata.values))
             return mixed(rows, replace(fit, gaussians=kept))
@@ -85,7 +106,10 @@ def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
     def mixed(rows: Training, found: Measurer) -> Measurer:
         if not estimator.mixes:
             return found
-        mixture = fit_mixture(rows, found.gaussians, spec.clusters, not training.sample.is_whole)
+        counts = cluster_counts(training, spec.clusters)  # the same in every refit
+        mixture = fit_mixture(
+            rows, found.gaussians, counts[training.strata.codes_of(rows.strata.values)]
+        )
         return replace(found, mixture=mixture, sharpness=None, own_scales=True)
 
     estimate = estimator.estimate(training)
@@ -93,7 +117,7 @@ def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
         mean = np.where(passed_over[:, None], training.moments.mean, estimate.mean)
         estimate = replace(estimate, mean=mean, count=np.where(passed_over, 1.0, estimate.count))
     fit, small = covariances.measurer(training, estimator, estimate, spec.method)
-    fit = mixed(training, fit)
+    fit = replace(mixed(training, fit), adjustment=adjustment)
     gaussians = fit.gaussians
     training.warnings.extend(_warnings(plan, training, gaussians, small))
     stratified = len(training.strata) > 1
@@ -117,8 +141,9 @@ def _estimated_model(plan: FitPlan, clean: Cleaned) -> FittedModel:
         Provenance(),
         unstratified=overall if stratified else None,
         mixture=fit.mixture,
+        adjustment=adjustment,
         pca=pca,
-        calibration=calibrate(clean, fit, refit),
+        calibration=calibrate(clean, fit, refit, spec.time.smoothing if spec.time else 1.0),
         no_data=training.rows.selector.no_data,
     )
     if spec.classify is None:
@@ -201,6 +226,26 @@ def _provenance(plan: FitPlan, surveyed: Training, training: Training) -> Proven
         warnings=(*dataset.warnings, *training.warnings),
         identities=tuple(dict.fromkeys(p.identity for unit in on_disk for p in unit.pieces)),
         survey_mean=surveyed.survey_mean,
+        **_quiet_features(training),
         files_read=len(training.passes.files_read),
         cache_keys=frozenset(training.passes.cache_keys),
     )
+
+
+def _quiet_features(training: Training) -> dict[str, Any]:
+    """Those that are often absent or steady in a stratum, where that is then no cause for alarm."""
+    sample = training.sample
+    members = sample.by_stratum(len(training.strata))
+    if len(members) == 1:
+        members = [members[0][:_JUDGED_ROWS]]
+    counts = np.array(list(map(len, members)))
+    filled = np.flatnonzero(counts)
+    values = sample.values.take(np.concatenate(members), axis=1)
+    found = {}
+    for name, marks in (("absent", np.isnan(values)), ("steady", values == np.roll(values, 1, 1))):
+        shares = np.zeros((len(counts), len(values)))
+        if marks.any():
+            starts = (np.cumsum(counts) - counts)[filled]
+            shares[filled] = (np.add.reduceat(marks, starts, axis=1, dtype=int) / counts[filled]).T
+        found[name] = np.flatnonzero(shares > _QUIET_SHARES[name]).tolist() or None
+    return found

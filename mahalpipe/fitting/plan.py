@@ -1,5 +1,6 @@
 """All that can be checked and decided about a fit from the columns alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from mahalpipe.encoding import digest
 from mahalpipe.engine import Demand, budget
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.fitting import classifiers
+from mahalpipe.fitting.adjusting import stated_wandering
 from mahalpipe.fitting.estimator import Estimator
 from mahalpipe.fitting.estimators import ESTIMATORS
 from mahalpipe.fitting.rows import TrainingRows
@@ -21,6 +23,7 @@ from mahalpipe.model.spec import Feature, FitSpec
 from mahalpipe.sources.arrow import is_number, is_text, value_type
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
+from mahalpipe.sources.selection import Held
 from mahalpipe.sources.units import FileUnit, Unit
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.pairwise import definite_factor
@@ -44,6 +47,7 @@ class FitPlan:
         spec = FitSpec.from_job(job)
         decision = Decision.from_job(job)
         features = resolve_features(job, dataset.catalog, spec.reserved_columns)
+        stated_wandering(spec, tuple(feature.name for feature in features))
         sampled = ESTIMATORS[spec.estimator].seeded or dataset.n_rows > sample_size(len(features))
         if not (sampled or spec.holdout or spec.method == "svm"):
             spec = replace(spec, seed=None)
@@ -60,6 +64,22 @@ class FitPlan:
     @property
     def seed(self) -> int:
         return self.spec.seed or 0
+
+    @property
+    def sample_gain(self) -> int:
+        """Groups whose whole fit rests on the sample need a larger one."""
+        return 3 if self.spec.adjusts and self.spec.group_by else 1
+
+    def without(self, quarantine: Mapping[str, list[Held]]) -> "FitPlan":
+        """Leaving out these rows of each partition."""
+        partitions = {unit.partition for unit in self.rows.dataset.units}
+        within = {name: held for name, held in quarantine.items() if name in partitions}
+        return replace(self, rows=self.rows.selecting(quarantine=within))
+
+    @property
+    def held_groups(self) -> frozenset[str | None]:
+        quarantine = self.rows.selector.quarantine
+        return frozenset(each.group for held in quarantine.values() for each in held)
 
     @property
     def reads_rows(self) -> bool:
@@ -80,8 +100,9 @@ class FitPlan:
         solver_bytes = max(
             self.estimator.driver_bytes(*size), classifiers.driver_bytes(self.spec, *size)
         )
-        sampled_rows = min(self.rows.dataset.n_rows, sample_size(len(self.features)))
-        return solver_bytes + budget.sample_bytes(sampled_rows, len(self.features))
+        sampled_rows = min(size[0], sample_size(size[1]) * self.sample_gain)
+        width = size[1] * (3 if self.spec.adjusts else 1)  # with the row before, and adjusted
+        return solver_bytes + budget.sample_bytes(sampled_rows, width)
 
     def demand(self, n_strata: int) -> Demand:
         shared_bytes = budget.strata_bytes(n_strata, len(self.features), budget.FITTING_COPIES)
@@ -93,7 +114,7 @@ class FitPlan:
         dataset = self.rows.dataset
         units = [u.key for u in dataset.units if isinstance(u, FileUnit) and self.reads_rows]
         how = (self.spec, self.rows.key, self.rows.reader.resolution, self.reads_rows)
-        return digest(how, units, self.window, dataset.warnings)
+        return digest(how, units, self.window, dataset.warnings, self.rows.selector.quarantine)
 
 
 def _check_label(rows: TrainingRows) -> None:

@@ -12,8 +12,9 @@ from mahalpipe.cache import Cache
 from mahalpipe.encoding import digest
 from mahalpipe.engine import Demand, Engine, budget, passes
 from mahalpipe.engine.passes import Mergeable
+from mahalpipe.fitting.baseline import Baseline
 from mahalpipe.fitting.sample import sample_size
-from mahalpipe.fitting.survey import StrataLimit, Survey, Surveyor, survey_key
+from mahalpipe.fitting.survey import StrataLimit, Survey, Surveyor
 from mahalpipe.model.spec import Feature, FitSpec
 from mahalpipe.model.strata import Strata
 from mahalpipe.sources.arrow import value_type
@@ -51,7 +52,13 @@ class TrainingRows:
         for name in weights:
             catalog.require_number(name, "model.weights")
         reader = Reader.for_catalog(
-            catalog, features, [spec.null_values], dataset.where, division.columns, weights
+            catalog,
+            features,
+            [spec.null_values],
+            dataset.where,
+            division.columns,
+            weights,
+            spec=spec,
         )
         selector = Selector.of(spec, [feature.name for feature in features], refuse_missing)
         return cls(dataset, reader, selector)
@@ -77,7 +84,10 @@ class TrainingRows:
     def describe_places(self, places: Ints) -> list[str]:
         """For a message, from a sample's `places`."""
         names = {name_hash(name): name for name in file_names(self.dataset.units)}
-        return [f"{names[name]}, row {number + 1:,}" for name, number in places.T.tolist()]
+        return [
+            f"{names.get(name, 'an earlier file')}, row {number + 1:,}"
+            for name, number in places.T.tolist()
+        ]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,19 +98,24 @@ class Passes:
     cache: Cache | None = None
     seed: int = 0
     driver_bytes: int = 0
+    sample_gain: int = 1
+    baseline: Baseline | None = None
     files_read: set[str] = field(default_factory=set)
     cache_keys: set[str] = field(default_factory=set)  # of the surveys that a refit can use
 
     def survey(self, rows: TrainingRows) -> Survey:
         """Pass 1."""
-        size = sample_size(len(rows.reader.features))
+        size = sample_size(len(rows.reader.features)) * self.sample_gain
         survey = self._run(
             rows, "Fitting", self._surveyor(rows, size / max(rows.dataset.n_rows, 1))
         )
         rate = min(size / max(survey.n_eligible, 1), 1.0)
         if survey.sample.rate < rate:  # the eligible rows lie together, in a few of the units
             survey = self._run(rows, "Sampling", self._surveyor(rows, rate))
-        return replace(survey, sample=survey.sample.thinned(rate))
+        survey = replace(survey, sample=survey.sample.thinned(rate))
+        if self.baseline:
+            survey = self.baseline.completing(survey, rows.key)
+        return replace(survey, sample=survey.sample.in_time_order())
 
     def survey_again(
         self, rows: TrainingRows, first: TrainingRows, unaffected: Callable[[Survey], bool]
@@ -108,7 +123,8 @@ class Passes:
         """The moments of `rows`, which leave out more than `first` did. A unit is read only if
         its first survey is not `unaffected`."""
         reuse = partial(_reusable, self._surveyor(first, 0.0), unaffected)
-        return self._run(rows, "Refitting", replace(self._surveyor(rows, 0.0), unaffected=reuse))
+        survey = self._run(rows, "Refitting", replace(self._surveyor(rows, 0.0), unaffected=reuse))
+        return self.baseline.completing(survey, first.key, False) if self.baseline else survey
 
     def _surveyor(self, rows: TrainingRows, rate: float) -> Surveyor:
         n_features = len(rows.reader.features)
@@ -126,7 +142,7 @@ class Passes:
         survey = survey or Survey.empty(surveyor.limit.n_features)
         self.files_read.update(survey.files_read)
         on_disk = (unit for unit in units if isinstance(unit, FileUnit) and self.cache)
-        self.cache_keys.update(survey_key(surveyor.settings_key, unit) for unit in on_disk)
+        self.cache_keys.update(map(surveyor.key_of, on_disk))
         return survey
 
     def sweep(

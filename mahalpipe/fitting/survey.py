@@ -145,11 +145,14 @@ class Surveyor:
         # Moments near the size of the rows themselves are not worth their space.
         worthwhile = max(sum(piece.n_bytes for piece in unit.pieces) // 10, 1 << 16)
         if survey.moments.scatter.nbytes <= worthwhile:
-            self.cache.put(survey_key(self.settings_key, unit), survey)
+            self.cache.put(self.key_of(unit), survey)
         return survey
 
+    def key_of(self, unit: FileUnit) -> str:
+        return digest(self.settings_key, unit.key, self.selector.quarantine.get(unit.partition))
+
     def cached(self, unit: FileUnit) -> Survey | None:
-        survey = self.cache.get(Survey, survey_key(self.settings_key, unit)) if self.cache else None
+        survey = self.cache.get(Survey, self.key_of(unit)) if self.cache else None
         return survey if survey and survey.sample.rate >= self.rate else None
 
     def _drawing_rate(self, n_rows: int, n_eligible: int) -> float:
@@ -208,10 +211,6 @@ class Surveyor:
         if self.selector.refuse_missing and not self.selector.no_data and n_missing.any():
             raise missing_value(candidates.batch, self.selector.feature_names)
         return complete, usable
-
-
-def survey_key(settings_key: str, unit: FileUnit) -> str:
-    return digest(settings_key, unit.key)
 
 
 def _no_bounds(n_features: int) -> Floats:

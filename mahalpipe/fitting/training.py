@@ -29,6 +29,7 @@ from mahalpipe.stats.arrays import (
     sums_by,
 )
 from mahalpipe.stats.moments import Moments
+from mahalpipe.stats.rounding import reading_steps
 
 S = TypeVar("S", bound=Mergeable)
 
@@ -55,6 +56,7 @@ class Training:
     survey: Survey  # of those strata
     uses_gaps: bool
     warnings: list[str]
+    readings: Floats | None = None  # the sample's values as read, if they have been adjusted
 
     @classmethod
     def start(cls, rows: TrainingRows, passes: Passes, uses_gaps: bool = False) -> "Training":
@@ -182,6 +184,11 @@ class Training:
         """Of the values of the fitted rows."""
         seen = self.sample.values[~self.unseen_features] if self.survey.n_gapped.any() else None
         return 1.0 if seen is None or not seen.size else float(np.isfinite(seen).mean())
+
+    @property
+    def steps(self) -> Floats:
+        """Of each feature's readings, where they are coarse."""
+        return reading_steps(self.sample.values if self.readings is None else self.readings)
 
     @property
     def is_weighted(self) -> bool:

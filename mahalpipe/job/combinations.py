@@ -146,6 +146,22 @@ REFUSED: list[tuple[str, Callable[[Settings], object], str]] = [
         "many. Remove `pca`.",
     ),
     (
+        "time",
+        lambda job: (job.time or job.context) and (job.classify or _stated(job)),
+        "`time` and `context` cannot be combined with `classify` or a stated `mean`. Remove one.",
+    ),
+    (
+        "time",
+        lambda job: job.time and (job.outliers.top or job.outliers.fdr),
+        "`top` and `fdr` span the whole input, and `time` judges each row by those before it. "
+        "Use `alpha`.",
+    ),
+    (
+        "alerts.event_rows",
+        lambda job: job.alerts and job.alerts.event_rows and not (job.time or job.model.path),
+        "Events need `time`, such as `time: ts`.",
+    ),
+    (
         "engine.workers",
         lambda job: job.engine.workers and "://" in (job.engine.scheduler or ""),
         "A cluster has its own workers. Remove `engine.workers`.",

@@ -23,6 +23,7 @@ _MAIN_KEYS: dict[KeyPath, str] = {
     ("input",): "path",
     ("train",): "path",
     ("output",): "path",
+    ("time",): "column",
     ("model", "pca"): "components",
 }
 

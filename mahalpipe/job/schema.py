@@ -19,6 +19,14 @@ MAX_FEATURES = 5_000
 DEFAULT_LANDMARKS = 256
 DEFAULT_RETRIES = 2
 WHITESPACE = "whitespace"
+_DURATIONS = {
+    "ms": 0.001,
+    "s sec second seconds": 1,
+    "m min minute minutes": 60,
+    "h hour hours": 3600,
+    "d day days": 86_400,
+    "w week weeks": 604_800,
+}
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -43,6 +51,29 @@ def _size_bytes(text: str) -> int:
 def _size(text: str) -> str:
     _size_bytes(text)
     return text
+
+
+def seconds_in(duration: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) *([a-z]+)", duration.strip())
+    units = (size for names, size in _DURATIONS.items() if match and match[2] in names.split())
+    if not (match and (size := next(units, None)) and float(match[1])):
+        raise ValueError("expected a duration such as 30s, 10min, 26h or 2d")
+    return float(match[1]) * size
+
+
+def _duration(text: str) -> str:
+    seconds_in(text)
+    return text
+
+
+def _rows_or_duration(value: Any) -> Any:
+    if isinstance(value, str) and value.isdigit():
+        value = int(value)
+    if isinstance(value, str):
+        return _duration(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError("expected a number of rows, or a duration such as 10min")
+    return value
 
 
 def _encoding(name: str) -> str:
@@ -111,6 +142,7 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(gt=0, lt=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[Whole, Field(ge=1)]
+Duration = Annotated[str, AfterValidator(_duration)]
 Codes = Annotated[list[str], _one_or_many(str | float)]
 StorageOptions = Annotated[dict[str, Any], AfterValidator(_options)]
 FeatureEntry = Text | Annotated[dict[Text, Text], Field(min_length=1, max_length=1)]
@@ -172,6 +204,15 @@ class Csv(Section):
     date_format: Text | None = _key("How dates in text are spelled, such as %m/%d/%Y")
 
 
+class Pivot(Section):
+    """How to turn rows of time, tag and value into one column per tag."""
+
+    names: Text = _key("The column of tags", ...)
+    values: Text = _key("The column of readings", ...)
+    index: Annotated[Names, Field(min_length=1)] = _key("The columns that identify a row", ...)
+    every: Duration | None = _key("Average the readings in steps of this much time")
+
+
 class Source(Section):
     """Rows to score or to fit on."""
 
@@ -180,6 +221,7 @@ class Source(Section):
     null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
     window: Window | None = _key("Only the latest partitions")
     csv: Csv | None = _key("How to read CSV, where the file leaves it open")
+    pivot: Pivot | None = _key("For long rows of time, tag and value")
     on_bad_file: Literal["error", "skip"] | None = _key(
         "For a file that cannot be read. Default: error"
     )
@@ -218,6 +260,20 @@ class ModelSettings(Section):
     covariance: list[list[Number]] | None = _key("The stated covariance")
     precision: list[list[Number]] | None = _key("The inverse of the stated covariance")
     seed: Whole = _key("Seeds every sample and the holdout", 0)
+
+
+class Time(Section):
+    """The order of the rows, and what is made of it."""
+
+    column: Text = _key("A timestamp, date or number", ...)
+    series: Names = _key("Columns that tell separate series apart. Groups always are", [])
+    smoothing: Annotated[Number, Field(ge=0.001, le=1)] = _key(
+        "The weight of the newest row in the moving average; 1 is off", 0.15
+    )
+    wandering: Literal["auto"] | Names = _key("Features that are judged by their change", [])
+    event_gap: Annotated[int | str, BeforeValidator(_rows_or_duration)] = _key(
+        "Flagged rows this close are one event: rows, or a duration such as 10min", 30
+    )
 
 
 class Outliers(Section):
@@ -320,9 +376,12 @@ class EngineSettings(Section):
 class Alerts(Section):
     """When a run raises an alert."""
 
-    outlier_rate: Annotated[Number, Field(ge=0, lt=1)] = _key(
-        "Alert when a partition scored in this run has a higher share of outliers", ...
+    outlier_rate: Annotated[Number, Field(ge=0, lt=1)] | None = _key(
+        "Alert when a partition, or a group in it, has a higher share of outliers"
     )
+    event_rows: Count | None = _key("Alert on an event with at least this many flagged rows")
+    sensors: bool = _key("Alert on a dead or frozen feature, or a silent group", True)
+    silence: Duration | None = _key("Alert when no new input has come for this long")
 
 
 class Schedule(Section):
@@ -348,6 +407,12 @@ class Settings(Section):
         list[FeatureEntry], _one_or_many(FeatureEntry), Field(max_length=MAX_FEATURES)
     ] = _key("Column names, patterns, and {name: SQL expression}", [])
     exclude: Names = _key("Names and patterns that the patterns in `features` must not take", [])
+    context: Annotated[list[FeatureEntry], _one_or_many(FeatureEntry), Field(max_length=20)] = _key(
+        "Columns or {name: SQL}: features are judged against what these lead one to expect", []
+    )
+    time: Annotated[Time | None, _shorthand("column", str, None, long=Time)] = _key(
+        "The order of the rows: gives a moving average and events"
+    )
     group_by: Names = _key("One model per value of these columns or partition keys", [])
     model: ModelSettings = _section("How the model is made", ModelSettings)
     outliers: Outliers = _section("Which rows are flagged", Outliers)
@@ -371,7 +436,7 @@ class Settings(Section):
         """`train` with what it inherits from `input`."""
         if self.train is None:
             return self.input
-        inherited = ("path", "null_values", "csv", "on_bad_file", "storage_options")
+        inherited = ("path", "null_values", "csv", "pivot", "on_bad_file", "storage_options")
         unset = [name for name in inherited if getattr(self.train, name) is None]
         return self.train.model_copy(update={name: getattr(self.input, name) for name in unset})
 

@@ -71,7 +71,8 @@ def _as_one_job(job: Settings, spec: FitSpec, decision: Decision) -> Settings:
             **{decision.rule: decision.limit},
         ),
     }
-    return job.model_copy(update=sections | {"classify": classify, "group_by": list(spec.group_by)})
+    others = {"classify": classify, "group_by": list(spec.group_by), "time": spec.time}
+    return job.model_copy(update=sections | others)
 
 
 def _is_stated(job: Settings, setting: str) -> bool:

@@ -122,9 +122,10 @@ def under_mixture(mixture: Mixture | None, columns: Columns, scores: Scores) -> 
 def reasons_of(model: FittedModel, columns: Columns, scores: Scores, rows: Ints) -> Reasons:
     values = stacked(select(columns, rows))
     codes = scores.codes[rows]
-    if model.mixture is None or scores.cluster is None:
+    if (mixture := model.mixture) is None:
         return ranked(values, *explained(model.gaussians, values, codes))
-    root, expected = model.mixture.explain(values, codes, scores.cluster[rows])
+    clusters = mixture.explaining(mixture.place(values, codes), codes)
+    root, expected = mixture.explain(values, codes, clusters)
     if scores.broken is not None and (broken := scores.broken[rows]).any():
         root[broken], expected[broken] = explained(
             model.gaussians, values[:, broken], codes[broken]

@@ -20,6 +20,7 @@ from mahalpipe.model.law import (
 from mahalpipe.model.scores import Scores
 from mahalpipe.model.spec import Feature, FitSpec
 from mahalpipe.model.strata import Strata
+from mahalpipe.stats.adjustment import Adjustment
 from mahalpipe.stats.arrays import Floats, Ints
 from mahalpipe.stats.discriminant import Discriminant
 from mahalpipe.stats.gaussians import Gaussians
@@ -55,6 +56,9 @@ class Provenance:
     missing: dict[str, int] = field(default_factory=dict)  # gaps, by feature
     left_out: LeftOut | None = None
     survey_mean: Floats | None = None  # of the complete rows as read, to recognise them in memory
+    # Places in (n_strata, n_features) where a feature is mostly missing, or seldom changes.
+    absent: list[int] | None = None
+    steady: list[int] | None = None
     array_columns: list[str] | None = None  # the names that an array's columns were given
     evaluation: dict[str, Any] | None = None
     svm: dict[str, Any] | None = None  # what its solver reported
@@ -78,6 +82,7 @@ class FittedModel:
     provenance: Provenance
     unstratified: Gaussians | None = None  # all the rows as one, where there are several strata
     mixture: Mixture | None = None  # with one, the Gaussians only say what is constant
+    adjustment: Adjustment | None = None  # the Gaussians are of what it leaves unexplained
     pca: Pca | None = None
     classifier: GaussianClassifier | SvmClassifier | None = None
     calibration: Calibration | None = None  # None if no training row was read

@@ -81,6 +81,24 @@ class GaussianLaw:
 
 
 @dataclass(frozen=True, eq=False)
+class Trend:
+    """What the training rows showed of the moving average of their levels."""
+
+    start: float  # where a new series' average begins
+    new: Curves
+    fitted: Curves | None = None
+
+
+def log_odds_of(levels: Floats, codes: Ints, fitted: Mask, by: "Calibration | Trend") -> Floats:
+    if by.fitted is None or not fitted.any():
+        return by.new.log_odds_at(levels, codes)
+    log_odds = by.fitted.log_odds_at(levels, codes)
+    new = np.flatnonzero(~fitted)
+    log_odds[new] = by.new.log_odds_at(levels[new], codes[new])
+    return log_odds
+
+
+@dataclass(frozen=True, eq=False)
 class Calibration:
     """What the training rows showed of their own distances."""
 
@@ -93,17 +111,14 @@ class Calibration:
     break_share: float = 0.0  # of held-out training rows that break a constraint
     n_rows: int = 0  # behind it
     fingerprints: bytes | None = None  # of the fitted rows' distances, if the fit was small
+    trend: Trend | None = None
+
+    def levels(self, scores: Scores, fitted: Mask) -> Floats:
+        levels = self.law.levels(scores, fitted)
+        return levels if self.log_scale is None else levels - self.log_scale[scores.codes]
 
     def log_odds(self, scores: Scores, fitted: Mask) -> Floats:
-        levels = self.law.levels(scores, fitted)
-        if self.log_scale is not None:
-            levels -= self.log_scale[scores.codes]
-        if self.fitted is None or not fitted.any():
-            return self.new.log_odds_at(levels, scores.codes)
-        log_odds = self.fitted.log_odds_at(levels, scores.codes)
-        new = np.flatnonzero(~fitted)
-        log_odds[new] = self.new.log_odds_at(levels[new], scores.codes[new])
-        return log_odds
+        return log_odds_of(self.levels(scores, fitted), scores.codes, fitted, self)
 
     @cached_property
     def _known(self) -> tuple[Ints, Mask]:
@@ -159,7 +174,9 @@ class Law:
     @property
     def tells_fitted_rows_apart(self) -> bool:
         two_curves = (
-            self.empirical and self.calibration is not None and self.calibration.fitted is not None
+            self.calibration
+            and self.calibration.fitted
+            and (self.empirical or self.calibration.trend)
         )
         return bool(two_curves or self.gaussian.exact.any())
 

@@ -15,11 +15,12 @@ class Note(IntEnum):
     none = 0
     small_group = 1
     partial = 2
-    rejected = 3
-    breaks_constraint = 4
-    single_row = 5
-    missing = 6
-    unknown_group = 7
+    outside_context = 3
+    rejected = 4
+    breaks_constraint = 5
+    single_row = 6
+    missing = 7
+    unknown_group = 8
 
 
 FIRST_UNSCORED = Note.single_row

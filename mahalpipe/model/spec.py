@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mahalpipe.encoding import digest, plain
 from mahalpipe.job import Settings
-from mahalpipe.job.schema import PcaSettings, Svm
+from mahalpipe.job.schema import PcaSettings, Svm, Time
 from mahalpipe.model.strata import Division
 
 NullValues = list[str] | dict[str, list[str]] | None
@@ -57,6 +57,8 @@ class FitSpec:
     stated: str | None = None  # a hash of the mean and the matrix, where the job states them
     uses_gaps: bool | None = None  # rows that lack some features are fitted on too
     clusters: int | None = None
+    context: list[Any] | None = None  # as a job lists it
+    time: Time | None = None
     seed: int | None = None  # None where nothing in the fit is random
 
     @classmethod
@@ -78,6 +80,8 @@ class FitSpec:
             stated=stated,
             uses_gaps=job.missing == "partial",
             clusters=model.clusters,
+            context=job.context or None,
+            time=job.time,
             seed=model.seed,
         )
 
@@ -96,7 +100,18 @@ class FitSpec:
     @property
     def reserved_columns(self) -> set[str]:
         """Those that cannot be features."""
-        return {*self.division.columns, *filter(None, [self.weights])}
+        context = (feature.name for feature in self.context_features)
+        ordering = (self.time.column, *self.time.series) if self.time else ()
+        return {*self.division.columns, *filter(None, [self.weights]), *context, *ordering}
+
+    @property
+    def context_features(self) -> tuple[Feature, ...]:
+        return tuple(map(Feature.from_entry, self.context or ()))
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether rows are judged against their context, or against the row before."""
+        return bool(self.context or (self.time and self.time.wandering))
 
     def by_setting(self) -> dict[str, Any]:
         """Under the names that a job gives them, for people and for messages."""
@@ -107,6 +122,8 @@ class FitSpec:
             "model.pca": self.pca,
             "model.mean": self.stated,
             "group_by": self.group_by,
+            "context": self.context or [],
+            "time": self.time,
             "null_values": self.null_values,
         }
         for name in ("label", "method", "priors", "holdout", "svm"):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mahalpipe.model.distances import nearest_other_class
+from mahalpipe.model.distances import nearest_other_class, reasons_of
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import FIRST_UNSCORED, Note, Scores
-from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, select
+from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, select, stacked
+from mahalpipe.stats.reasons import Reasons
 
 _TRIED_ELSEWHERE_BELOW = 0.05
 
@@ -22,8 +23,35 @@ class Measured:
     scores: Scores
     fitted: Mask
     labels: Ints | None = None  # true class codes: -1 for one that the model lacks, or `NO_LABEL`
+    readings: Columns | None = None  # the features as read, where `columns` are adjusted
+    smoothed: Floats | None = None  # the moving average of the distance
+    trend: Floats | None = None  # the log odds against so high an average
 
+    @property
+    def as_read(self) -> Columns:
+        return self.columns if self.readings is None else self.readings
+
+    def reasons(self, rows: Ints) -> Reasons:
+        """In the features' own terms."""
+        found = reasons_of(self.model, self.columns, self.scores, rows)
+        if self.readings is None:
+            return found
+        value = np.take_along_axis(stacked(select(self.readings, rows)).T, found.feature, axis=1)
+        return found._replace(value=value, expected=found.expected + (value - found.value))
+
+    @np.errstate(all="ignore")
     def p_values(self, log: bool = False) -> Floats:
+        """Of the row and its moving average together, by Šidák's rule."""
+        own = self._own_p_values(log)
+        if self.trend is None:
+            return own
+        if log:
+            least = np.minimum(own, -np.logaddexp(0.0, self.trend))
+            return least + np.log(2 - np.exp(least))
+        least = np.minimum(own, 1 / (1 + np.exp(self.trend)))
+        return least * (2 - least)
+
+    def _own_p_values(self, log: bool) -> Floats:
         """A row that is unusual for its predicted class may be ordinary for another."""
         model = self.model
         law = model.law
@@ -57,6 +85,7 @@ class Verdict(Measured):
     p_value: Floats = field(kw_only=True)
     is_outlier: Mask = field(kw_only=True)  # False for a row that was not scored
     scored: Mask | None = field(kw_only=True)  # None when every row was
+    event: Ints | None = field(default=None, kw_only=True)  # under `time`: a flagged row's id
 
     @classmethod
     def of(cls, rows: Measured, beyond_cutoff: Callable[[Floats], Mask] | None = None) -> "Verdict":
@@ -87,6 +116,9 @@ class Verdict(Measured):
             scores,
             rows.fitted,
             rows.labels,
+            rows.readings,
+            rows.smoothed,
+            rows.trend,
             distance=distance,
             p_value=p_value,
             is_outlier=is_outlier,

@@ -149,7 +149,7 @@ def clusters(model: FittedModel, plane: Plane, tally: Tally) -> Chart | None:
     return chart
 
 
-def histogram(tally: Tally, rank: int, cutoff: float | None) -> Chart | None:
+def histogram(tally: Tally, rank: int, cutoff: float | None, with_law: bool) -> Chart | None:
     uppers, beyond = _survival(tally)
     if not len(uppers):
         return None
@@ -177,8 +177,9 @@ def histogram(tally: Tally, rank: int, cutoff: float | None) -> Chart | None:
     beyond_cutoff = edges[:-1] + width / 2 > (np.inf if cutoff is None else cutoff)
     chart.boxes(bars[:, ~beyond_cutoff], BLUE, 0.6)
     chart.boxes(bars[:, beyond_cutoff], RED, 0.7)
-    chart.line(np.array([(curve[1:] + curve[:-1]) / 2, expected]), INK)
-    chart.legend = [(BLUE, "observed"), (INK, "Gaussian data")]
+    if with_law:
+        chart.line(np.array([(curve[1:] + curve[:-1]) / 2, expected]), INK)
+        chart.legend = [(BLUE, "observed"), (INK, "Gaussian data")]
     if cutoff is not None:
         chart.line(np.array([[cutoff, cutoff], chart.y_span]), RED, "dashes")
         chart.legend.append((RED, f"beyond the cutoff, {cutoff:.3g}"))

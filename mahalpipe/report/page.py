@@ -69,7 +69,7 @@ def _figures(
     figures: dict[str, Any] = {
         "scatter": outlier_figures.scatter(model, plane, tally, cutoff),
         "clusters": outlier_figures.clusters(model, plane, tally),
-        "histogram": outlier_figures.histogram(tally, model.rank, cutoff),
+        "histogram": outlier_figures.histogram(tally, model.rank, cutoff, not model.mixture),
         "quantiles": None if model.mixture else outlier_figures.quantiles(tally, model.rank),
         "rates": outlier_figures.rates_over_time(
             partitions, job.alerts.outlier_rate if job.alerts else None

@@ -222,7 +222,7 @@ def with_new_work(
         total | {"leading_outliers": list(map(_public, farthest(leaders[name], 3)))}
         for name, total in totals.items()
     ]
-    limit = job.alerts.outlier_rate if job.alerts else math.inf
+    limit = (job.alerts and job.alerts.outlier_rate) or math.inf
     versions: dict[str, dict[str, str]] = {}
     for unit in fresh:
         versions.setdefault(unit.entry.partition, {}).update(unit.entry.scopes)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.job.schema import Output
-from mahalpipe.model.distances import class_distances, euclidean_distance, reasons_of, score_rows
+from mahalpipe.model.distances import class_distances, euclidean_distance, score_rows
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import Note
 from mahalpipe.model.spec import FitSpec
@@ -20,6 +20,7 @@ from mahalpipe.sources.arrow import filtered, text_array, to_arrow
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.stats.arrays import Floats, Mask
+from mahalpipe.stats.reasons import Reasons
 
 SCORE_COLUMNS = ("mahalanobis", "p_value", "is_outlier", "score_note")
 
@@ -31,6 +32,8 @@ def carried_names(catalog: Catalog, output: Output, spec: FitSpec) -> list[str]:
         catalog.require(name, "output.keep", everywhere=False)
 
     added = {*SCORE_COLUMNS, *output.extra} - {"components"}
+    if spec.time:
+        added |= {"smoothed_mahalanobis", "event"}
     if spec.classify:
         added.add("predicted_class")
         if spec.method != "minimum_distance":
@@ -87,6 +90,8 @@ def added_schema(scorer: Scorer, output: Output) -> pa.Schema:
         p_value=scores.squared,
         is_outlier=flags,
         scored=None,
+        smoothed=scores.squared,
+        event=np.zeros(1, np.int64),
     )
     return pa.schema(
         [(name, each.type) for name, each in added_columns(scorer, verdict, output).items()]
@@ -105,6 +110,10 @@ def added_columns(scorer: Scorer, verdict: Verdict, output: Output) -> dict[str,
     }
     if scores.notes.any():
         columns["score_note"] = _note_names().take(to_arrow(scores.notes, scores.notes > 0))
+    if model.spec.time:
+        assert verdict.smoothed is not None and verdict.event is not None
+        columns["smoothed_mahalanobis"] = to_arrow(verdict.smoothed, scored)
+        columns["event"] = to_arrow(verdict.event, verdict.is_outlier)
     if model.classifier is not None:
         accepted = scores.scored & ~verdict.is_outlier if model.decision.reject else scored
         columns["predicted_class"] = class_values(model).take(to_arrow(scores.codes, accepted))
@@ -169,14 +178,19 @@ def _by_class(model: FittedModel, table: Floats, scored: Mask | None) -> pa.Arra
 
 def _reasons(model: FittedModel, verdict: Verdict) -> pa.Array:
     rows = np.flatnonzero(verdict.is_outlier)
-    reasons = reasons_of(model, verdict.columns, verdict.scores, rows)
+    reasons = verdict.reasons(rows)
+    return reasons_column(reasons, model.feature_names, verdict.is_outlier)
+
+
+def reasons_column(reasons: Reasons, names: list[str], explained: Mask) -> pa.Array:
+    """Null but for the `explained` rows, which `reasons` are of."""
     present = np.isfinite(reasons.value)
-    fields = [text_array(model.feature_names).take(to_arrow(reasons.feature[present]))]
+    fields = [text_array(names).take(to_arrow(reasons.feature[present]))]
     fields += [to_arrow(each[present]) for each in reasons[1:]]
-    lengths = np.zeros(len(verdict.is_outlier) + 1, np.int32)
-    lengths[rows + 1] = present.sum(axis=1)
+    lengths = np.zeros(len(explained) + 1, np.int32)
+    lengths[1:][explained] = present.sum(axis=1)
     return pa.ListArray.from_arrays(
         to_arrow(np.cumsum(lengths, dtype=np.int32)),
         pa.StructArray.from_arrays(fields, reasons._fields),
-        mask=to_arrow(~verdict.is_outlier),
+        mask=to_arrow(~explained),
     )

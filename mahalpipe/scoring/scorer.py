@@ -120,6 +120,7 @@ class Scorer:
             dividing=[label] if label else strata.group_by,
             others=membership.columns if membership else (),
             carried=carried,
+            spec=model.spec,
         )
         if job.output.has_class_extras:
             fitting = max(_CLASS_VALUES_PER_BATCH // len(strata), 2048)
@@ -160,7 +161,8 @@ class Scorer:
         p_values = measured.p_values()[measured.scores.scored]
         return PValueCounts.from_p_values(self.model.decision.limit, p_values)
 
-    def measure(self, batch: Batch) -> Measured:
+    def measure(self, batch: Batch, previous: Floats | None = None) -> Measured:
+        """`previous` has the features and the context of the row before each."""
         model = self.model
         groups = labels = None
         if model.strata.group_by:
@@ -171,11 +173,21 @@ class Scorer:
             unlabelled = [stratum == (None,) for stratum in strata]
             labels = np.where(unlabelled, NO_LABEL, model.strata.codes_of(strata))[codes]
         columns = without_no_data(model, batch.features)
+        readings = None
+        if adjustment := model.adjustment:
+            readings = columns
+            context = batch.context
+            own = np.zeros(len(batch), np.intp) if groups is None else np.maximum(groups, 0)
+            columns = adjustment.applied(readings, context, previous, own)
         scores = score_rows(model, columns, groups, self.posteriors)
+        if adjustment:
+            outside = adjustment.is_outside(context, own) * np.uint8(Note.outside_context)
+            np.maximum(scores.notes, outside, out=scores.notes)
         if model.decision.missing == "error" and (scores.notes == Note.missing).any():
             raise missing_value(batch, tuple(model.feature_names))
         told = self.membership.fitted(batch, scores, labels) if self.membership else None
-        return Measured(model, columns, scores, model.law.fitted_rows(scores, told), labels)
+        fitted = model.law.fitted_rows(scores, told)
+        return Measured(model, columns, scores, fitted, labels, readings)
 
     def judge(self, batch: Batch) -> Verdict:
         if self.cutoff is None:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.model.distances import reasons_of
 from mahalpipe.model.evaluation import confusion_counts
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.plane import Plane
@@ -99,8 +98,7 @@ class Tallier:
         codes = verdict.scores.codes[rows]
         names = model.feature_names
         points = self._points(verdict, rows)
-        found = reasons_of(model, verdict.columns, verdict.scores, rows)
-        reasons = np.stack(found, axis=2).tolist()
+        reasons = np.stack(verdict.reasons(rows), axis=2).tolist()
         ids = {name: batch.stored(name) for name in self.id_columns}
         leaders = []
         for place, row in enumerate(rows.tolist()):

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mahalpipe.model.spec import Feature, NullValues
+from mahalpipe.errors import DataError
+from mahalpipe.model.spec import Feature, FitSpec, NullValues
 from mahalpipe.model.strata import Stratum
 from mahalpipe.sources.arrow import (
     MatrixBatch,
@@ -20,6 +21,7 @@ from mahalpipe.sources.arrow import (
     truths,
 )
 from mahalpipe.sources.catalog import Catalog
+from mahalpipe.sources.clock import Clock
 from mahalpipe.sources.files.parquet import ReadRequest
 from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.sources.null_codes import is_code, without_codes
@@ -52,6 +54,8 @@ class Reader:
     where: "Expression | None"
     request: ReadRequest
     used: frozenset[str]  # the columns that are not merely carried
+    context: tuple["str | Expression", ...] = ()
+    clock: Clock | None = None
 
     @classmethod
     def for_catalog(
@@ -63,19 +67,28 @@ class Reader:
         dividing: Sequence[str] = (),
         others: Sequence[str] = (),
         carried: Sequence[str] = (),
+        spec: FitSpec | None = None,
     ) -> "Reader":
-        """`dividing` are read to group rows by, `others` for the pass's own use."""
+        """`dividing` are read to group rows by, `others` for the pass's own use. A `spec` adds
+        its context and its time."""
+        n_features = len(features)
+        features = [*features, *(spec.context_features if spec else ())]
+        clock = Clock.of(spec.time, spec.group_by, catalog) if spec and spec.time else None
+        if clock:
+            dividing = [*dividing, *clock.series]
+            others = [*others, clock.column]
         bound: list[str | Expression] = []
         inputs = []
         resolution = np.empty(len(features))
         for place, (name, text, verbatim) in enumerate(features):
+            setting = "features" if place < n_features else "context"
             if text is None:
                 bound.append(name)
                 inputs.append([name])
-                resolution[place] = catalog.require_number(name, "features")
+                resolution[place] = catalog.require_number(name, setting)
             else:
                 bound.append(
-                    expression := bind(text, f"features.{name}", catalog, verbatim=verbatim)
+                    expression := bind(text, f"{setting}.{name}", catalog, verbatim=verbatim)
                 )
                 inputs.append(list(expression.stored))
                 resolution[place] = max(map(catalog.resolution, expression.stored))
@@ -106,7 +119,16 @@ class Reader:
         )
         batch_rows = min(max((1 << 23) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
         request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
-        return cls(tuple(bound), resolution, codes, where, request, frozenset([*used, *dividing]))
+        return cls(
+            tuple(bound[:n_features]),
+            resolution[:n_features],
+            codes,
+            where,
+            request,
+            frozenset([*used, *dividing]),
+            tuple(bound[n_features:]),
+            clock,
+        )
 
     @property
     def fingerprint(self) -> object:
@@ -119,7 +141,9 @@ class Reader:
                 else (each.text, str(each.stored), each.date_format)
             )
 
-        return [*map(spelled, self.features)], self.null_values, spelled(self.where)
+        values = [*map(spelled, self.features)], self.null_values, spelled(self.where)
+        others = [*map(spelled, self.context)], self.clock
+        return (*values, *others) if any(others) else values
 
     @property
     def sources(self) -> list[str]:
@@ -167,6 +191,8 @@ class Batch:
     kept: Ints | None = None  # the rows from there that `where` left, if it took any
     codes_seen: set[str] = field(default_factory=set)  # of `null_values`, in the columns used
     _features: Columns | None = None
+    _times: Floats | None = None
+    _strata: dict[tuple[str, ...], tuple[list[Stratum], Ints]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -188,10 +214,39 @@ class Batch:
             and not reader.null_values
         ):
             return table.matrix.T
-        return [
-            self.numbers(each) if isinstance(each, str) else numbers(self._evaluate(each))
-            for each in self.reader.features
-        ]
+        return list(map(self._values, reader.features))
+
+    def _values(self, source: "str | Expression") -> NDArray[Any]:
+        return self.numbers(source) if isinstance(source, str) else numbers(self._evaluate(source))
+
+    @property
+    def context(self) -> Floats:
+        """(n_context, n_rows)"""
+        columns = list(map(self._values, self.reader.context))
+        return np.array(columns, np.float64).reshape(len(columns), len(self))
+
+    @property
+    def times(self) -> Floats:
+        clock = self.reader.clock
+        assert clock is not None
+        if self._times is None:
+            self._times = clock.times(self.stored(clock.column), self.locate(0)[0])
+            if not (known := np.isfinite(self._times)).all():
+                raise DataError(
+                    f"{self.place(int(known.argmin()))}: the time `{clock.column}` is missing. "
+                    f'Fill it in, or set `input.where` to: "{clock.column}" IS NOT NULL.'
+                )
+        return self._times
+
+    @property
+    def series(self) -> tuple[list[Stratum], Ints]:
+        """The distinct series, and each row's place among them."""
+        clock = self.reader.clock
+        return (
+            self.strata(clock.series)
+            if clock and clock.series
+            else ([()], np.zeros(len(self), int))
+        )
 
     @property
     def has_nulls(self) -> bool:
@@ -239,13 +294,15 @@ class Batch:
 
     def strata(self, names: Sequence[str]) -> tuple[list[Stratum], Ints]:
         """The distinct values of these columns, and each row's place among them."""
+        if known := self._strata.get(tuple(names)):
+            return known
         folder = partition_values(self.unit.partition)
         columns = []
         for name in names:
             array = text_array([folder[name]]) if name in folder else self.stored(name)
             texts, codes = encode(array, self.reader.null_values.get(name, []))
             columns.append((texts, np.zeros(len(self), np.intp) if name in folder else codes))
-        return combine(columns)
+        return self._strata.setdefault(tuple(names), combine(columns))
 
     def positions(self, rows: Ints | None = None) -> Ints:
         """Where in the unit these rows (all, by default) lie."""
@@ -296,6 +353,15 @@ class Batch:
         kept_rows = self.kept.searchsorted(rows)
         is_kept = self.kept[kept_rows] == rows
         return kept_rows[is_kept], priorities[is_kept], places[:, is_kept]
+
+    def places(self, rows: Ints) -> Ints:
+        """(2, n_rows): a hash of each one's file's name, and its number in that file."""
+        pieces = self.unit.pieces
+        starts = np.cumsum([0, *(piece.n_rows for piece in pieces)])
+        positions = self.positions(rows)
+        at = starts.searchsorted(positions, "right") - 1
+        names, firsts = np.array([(name_hash(piece.name), piece.first_row) for piece in pieces]).T
+        return np.array([names[at], positions - starts[at] + firsts[at]])
 
     @property
     def n_read(self) -> int:

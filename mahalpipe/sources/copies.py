@@ -29,12 +29,14 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
 
     def needs(source: Source) -> Needs:
         entries: Sequence[str | dict[str, str]] = job.features
-        division = (saved.spec if saved else FitSpec.from_job(job)).division
+        spec = saved.spec if saved else FitSpec.from_job(job)
+        division = spec.division
         codes = [source.null_values]
         if saved:
             entries = entries or saved.feature_entries
             if saved.spec.null_values != source.null_values:
                 codes.append(saved.spec.null_values)
+        entries = [*entries, *(spec.context or ())]
         coded = (name for each in codes if isinstance(each, dict) for name in each)
         texts = [text for entry in entries if isinstance(entry, dict) for text in entry.values()]
         keep = job.output.keep
@@ -44,7 +46,10 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
             ),
             computed=_columns_in(texts),
             filtered=_columns_in([job.input.where, job.training.where]),
-            keys=division.group_by,
+            keys=(
+                *division.group_by,
+                *((spec.time.column, *spec.time.series) if spec.time else ()),
+            ),
             label=division.label,
             others=(*(() if keep == "all" else keep), *coded),
             excluded=tuple(job.exclude),

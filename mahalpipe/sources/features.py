@@ -32,7 +32,8 @@ def resolve_features(
         elif name in catalog or not is_pattern(name):
             if name in reserved:
                 raise JobError(
-                    f"`{name}` is the label, a group or the weight. Remove it from `features`."
+                    f"`{name}` is the label, a group, the weight, a context or the time. Remove it "
+                    "from `features`."
                 )
             features[name] = Feature(name)
         else:

@@ -1,13 +1,16 @@
 """Which rows of a batch a model is fitted on."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import NamedTuple
 
 import numpy as np
 
+from mahalpipe.encoding import TRANSIENT
 from mahalpipe.errors import DataError
 from mahalpipe.model.spec import FitSpec
-from mahalpipe.model.strata import WHOLE, Division, Stratum
+from mahalpipe.model.strata import WHOLE, Division, Stratum, stratum_name
 from mahalpipe.sources.batches import Batch
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, complete_rows, masked, select
@@ -37,6 +40,7 @@ class Candidates:
     weights: Floats | None
     eligible: Mask | None  # None if every row is
     wild: Ints  # the rows that would be eligible but for the fence
+    looks_back: bool = False  # the fit needs the row before each
 
     def selection(self, complete: Mask | None) -> Selection:
         chosen = both(self.eligible, complete)
@@ -84,6 +88,19 @@ class Fence:
         return outside
 
 
+class Held(NamedTuple):
+    """Rows of a partition that stay out of a rolling baseline."""
+
+    group: str | None  # None for all
+    span: list[float] | None = None  # the first and the last time, unless it is all of them
+
+    def covers(self, batch: Batch, strata: list[Stratum], codes: Ints) -> Mask:
+        covered = np.array([self.group in (None, stratum_name(each)) for each in strata])[codes]
+        if self.span and batch.reader.clock:
+            covered &= (batch.times >= self.span[0]) & (batch.times <= self.span[1])
+        return covered
+
+
 @dataclass(frozen=True, eq=False)
 class Selector:
     """Takes the rows that have a label, a positive weight, and no place in the holdout."""
@@ -95,6 +112,9 @@ class Selector:
     seed: int  # zero when there is no holdout, so that it does not disturb the cache
     refuse_missing: bool
     holdout_by_place: bool = False
+    looks_back: bool = False
+    # By partition: the rows that have alerted. A unit's survey is keyed by its own part of this.
+    quarantine: Mapping[str, list["Held"]] = field(default_factory=dict, metadata=TRANSIENT)
     # What a first survey has shown:
     never_held_out: tuple[str, ...] = ()
     no_data: dict[str, list[float]] | None = None
@@ -112,6 +132,7 @@ class Selector:
             seed,
             refuse_missing,
             holdout_by_place=bool(classify and classify.holdout_by_place),
+            looks_back=bool(spec.time and spec.time.wandering),
             never_held_out=(classify and classify.never_held_out) or (),
         )
 
@@ -130,13 +151,15 @@ class Selector:
             eligible = both(eligible, codes != null)
             strata = strata[:null] + strata[null + 1 :]
             codes = np.maximum(codes - (codes >= null), 0)
+        for held in self.quarantine.get(batch.unit.partition, ()):
+            eligible = both(eligible, ~held.covers(batch, strata, codes))
         columns = self.without_no_data(batch.features)
         wild = np.zeros(0, int)
         if self.fence and strata:
             outside = self.fence.outside(columns, strata, codes)
             wild = np.flatnonzero(outside if eligible is None else outside & eligible)
             eligible = both(eligible, ~outside)
-        return Candidates(batch, columns, strata, codes, weights, eligible, wild)
+        return Candidates(batch, columns, strata, codes, weights, eligible, wild, self.looks_back)
 
     def without_no_data(self, columns: Columns) -> Columns:
         codes = self.no_data
@@ -167,10 +190,11 @@ def _checked_weights(batch: Batch, name: str) -> Floats:
 
 
 def missing_value(batch: Batch, feature_names: tuple[str, ...]) -> DataError:
-    row = int(complete_rows(batch.features).argmin())
+    columns = [*batch.features, *batch.context]
+    row = int(complete_rows(columns).argmin())
     gaps = (
         name
-        for name, c in zip(feature_names, batch.features, strict=True)
+        for name, c in zip(chain(feature_names, repeat("context")), columns, strict=False)
         if not np.isfinite(c[row])
     )
     return DataError(

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mahalpipe.stats import mcd
-from mahalpipe.stats.arrays import Floats, Ints, highest, squared_lengths
+from mahalpipe.stats.arrays import Floats, Ints, Mask, highest, squared_lengths
 from mahalpipe.stats.moments import Moments
 
 _STEPS = 5  # of k-means. The cells need to be local, not optimal
 _CORE_SHARE = 0.8
+_FAR_DECILES = 1.5
+_MOST_STRAYS = 0.02
 
 
 class Cells(NamedTuple):
@@ -52,3 +54,13 @@ def core(values: Floats, ridge: Floats) -> Cells:
     [members] = mcd.concentrated(values[None], start[None], np.array([size]), ridge[None])
     moments = Moments.from_columns(values[:, members])
     return Cells(np.ones(1), moments.mean, moments.covariance())
+
+
+def strays(values: Floats, core: Cells, ridge: Floats) -> Mask:
+    """Rows far beyond the core, if they are few. With a cell of their own they would seem
+    ordinary."""
+    whitener = np.linalg.inv(np.linalg.cholesky(core.covariance[0] + np.diag(ridge)))
+    levels = np.log1p(squared_lengths(whitener @ (values - core.mean.T)))
+    low, middle, high = np.quantile(levels, [0.1, 0.5, 0.9])
+    far = levels > middle + _FAR_DECILES * (high - low)
+    return far & (far.mean() <= _MOST_STRAYS)

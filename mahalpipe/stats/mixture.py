@@ -108,6 +108,13 @@ class Mixture:
         bend = np.hypot(linear, 0.2)  # keeps it positive and rising
         return n_features / 2 * np.where(linear > 0, linear + bend, 0.04 / (bend + np.abs(linear)))
 
+    def explaining(self, placed: Placed, codes: Ints) -> Ints:
+        """Each row's cluster, or the core for a row that only the core finds unusual."""
+        by_density, by_core = (placed.measures - self.middle[:, codes]) / self.spread[:, codes]
+        return np.where(
+            by_core > np.maximum(by_density, 0) + 1, self.weight.shape[1], placed.cluster
+        )
+
     def place(self, columns: Columns, codes: Ints) -> Placed:
         """Rows with gaps are placed by the features that they have."""
         placed = Placed.empty(len(codes))
@@ -245,13 +252,19 @@ class Mixture:
         expected = np.empty(values.T.shape)
         for (code, cluster), missing, rows in self.cases(values, codes, clusters):
             one = slice(cluster, cluster + 1)
-            [residuals], [basis], _ = self._residuals(code, one, values[:, rows], missing)
+            own = values[:, rows]
+            [residuals], [basis], _ = self._residuals(code, one, own, missing)
             [whitener] = self._whitened(code, one, np.eye(len(values)))
             whitener -= basis @ (basis.T @ whitener)
             precision = squared_lengths(whitener) * ~missing
             pull = residuals.T @ whitener
             root[rows] = ratio(np.abs(pull), np.sqrt(precision))
-            expected[rows] = values[:, rows].T - ratio(pull, precision)
+            # Apart, so that a huge value cannot round away what the others predict of it.
+            leading = np.arange(len(own))[:, None] == root[rows].argmax(axis=1)
+            tamed = np.where(leading, self.space.origin_of(code)[:, None], own)
+            [residuals], *_ = self._residuals(code, one, tamed, missing)
+            pull = np.where(leading.T, residuals.T @ whitener, pull)
+            expected[rows] = tamed.T - ratio(pull, precision)
         return root, expected
 
     def shadows(self, code: int, axes: Floats) -> tuple[Floats, Floats]:

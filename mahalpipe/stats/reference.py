@@ -73,7 +73,11 @@ def standing_clear(levels: Floats, rank: int, robust: bool) -> Mask:
             width = np.ptp(np.quantile(levels[clear], [0.25, 0.75])) if clear.any() else np.inf
             if width < _CLUSTER_WIDTH and is_uniform(2 * p_values[p_values < 0.5]):
                 return clear
-    clear = _beyond_power_law(levels)
+    return _beyond_power_law(levels) | beyond_gulf(levels, robust)
+
+
+def beyond_gulf(levels: Floats, robust: bool) -> Mask:
+    clear = np.zeros(len(levels), bool)
     upper = np.sort(levels)[int(len(levels) * (0.5 if robust else 1 - _MOST_CONTAMINATION)) - 1 :]
     if len(gulfs := np.flatnonzero(np.diff(upper) > _GULF)) and len(levels) >= TESTABLE_ROWS:
         clear |= levels > upper[gulfs[0]]

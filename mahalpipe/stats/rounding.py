@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats
+from mahalpipe.stats.arrays import Floats, Mask
 
 _PROBE_ROWS = 512
 _MOST_DIGITS = 12
@@ -38,3 +38,14 @@ def printed_steps(values: Floats) -> Floats:
             fits = ((np.abs(units - np.round(units)) <= 4e-16 * units) & (units < 1e13)).all(axis=0)
             steps[:, fits] = np.maximum(steps, unit)[:, fits]
     return steps
+
+
+def rare_answers(values: Floats) -> Mask:
+    """The rows that give the uncommon answer in some feature of zeros and ones."""
+    found = np.zeros(values.shape[1], bool)
+    first = values[:, :32]
+    for column in values[((first == 0) | (first == 1) | np.isnan(first)).all(axis=1)]:
+        rare, common = sorted((column == 0, column == 1), key=np.count_nonzero)
+        if 0.003 < rare.mean() < 0.15 and (rare | common | np.isnan(column)).all():
+            found |= rare
+    return found

@@ -10,7 +10,7 @@ from mahalpipe.stats import pooling
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.stats.factor import Factor, correlation
 from mahalpipe.stats.moments import Moments
-from mahalpipe.stats.rounding import YES_OR_NO, reading_steps
+from mahalpipe.stats.rounding import YES_OR_NO
 from mahalpipe.stats.shrinkage import oas_intensity, shrunk
 
 
@@ -57,12 +57,15 @@ def _with_enough_rows(covariance: Floats, dof: float) -> tuple[Floats, bool]:
 
 
 def _no_sharper_than_readings(training: Training, covariance: Floats, magnitude: Floats) -> Floats:
-    steps = reading_steps(training.sample.values)
+    steps = training.steps
     if not steps.any():
         return covariance
     factor = Factor.from_covariance(covariance, magnitude, training.resolution)
     # Rounding cannot add more variance than a feature has, as a rare yes shows.
-    floors = np.minimum(steps**2 / 12, diagonals(training.moments.total().covariance()[0]))
+    variance = diagonals(training.moments.total().covariance()[0])
+    if training.readings is not None:
+        variance = np.fmax(variance, training.readings.var(axis=1))
+    floors = np.minimum(steps**2 / 12, variance)
     floors = np.where((steps == YES_OR_NO) & (factor.sd > 0), 0.0, floors)
     return pooling.rounding_floor(covariance, (factor.whitener**2).sum(axis=1), floors)
 

@@ -12,7 +12,6 @@ from mahalpipe.stats import clustering
 from mahalpipe.stats.arrays import Floats, Ints, diagonals, outer, ratio
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.mixture import Mixture, Space
-from mahalpipe.stats.rounding import reading_steps
 from mahalpipe.stats.sampling import repeated
 
 FITTED_ROWS = 8_192  # of a stratum, at most
@@ -25,34 +24,41 @@ _STORED_VALUES = 1 << 22
 _BORROWED_ROWS = 100  # the weight of like strata in judging a small one's usual measures
 
 
-def fit_mixture(
-    training: Training, whole: Gaussians, most: int | None, is_sampled: bool
-) -> Mixture:
-    """`whole` is each stratum as one Gaussian, and serves those with too few rows for more. Where
-    it rests on far more rows than the sample has, that takes more rows."""
+def cluster_counts(training: Training, most: int | None) -> Ints:
+    """For each stratum. It takes more rows to beat a Gaussian of rows beyond the sample."""
+    sample = training.sample
+    n_mixed = min(len(sample.values), _MIXED_FEATURES)
+    rows_each = _ROWS_PER_CLUSTER + (0 if sample.is_whole else 2 * n_mixed)
+    counts = np.bincount(sample.codes, minlength=len(training.strata))
+    return np.clip(counts // rows_each, 1, most or _usual_count(training, n_mixed))
+
+
+def fit_mixture(training: Training, whole: Gaussians, n_clusters: Ints) -> Mixture:
+    """`whole` is each stratum as one Gaussian, and serves those that get no more."""
     sample = training.filled_sample
     n_strata = len(training.strata)
     space = _space(whole, training.strata.kind == "classes")
     n_mixed = space.n_mixed
     members = [_spaced(rows, sample.weights) for rows in sample.by_stratum(n_strata)]
-    rows_each = _ROWS_PER_CLUSTER + 2 * n_mixed * is_sampled
     counts = np.array([len(rows) for rows in members])
-    wanted = np.clip(counts // rows_each, 1, most or _usual_count(training, n_mixed))
+    wanted = np.clip(counts // 2, 1, n_clusters)
 
     mean, covariance = _in_space(whole, space)
     ridge = _ridges(covariance, training.strata.kind == "classes")
-    floor = _rounding(sample.values, space)
+    floor = _rounding(training.steps, space)
     weight = np.eye(1, wanted.max()).repeat(n_strata, axis=0)
     mean = mean[:, None].repeat(wanted.max() + 1, axis=1)
     covariance = covariance[:, None].repeat(wanted.max() + 1, axis=1)
     for code in np.flatnonzero(wanted > 1).tolist():
         deviations = sample.values[:, members[code]] - space.origin_of(code)[:, None]
         values = space.of(deviations)[:n_mixed]
+        if counts[code] > 3 * n_mixed:
+            core = clustering.core(values, ridge[code])
+            _, mean[code, -1:], covariance[code, -1:] = core
+            values = values[:, ~clustering.strays(values, core, ridge[code])]
         found = clustering.cells(values, wanted[code], training.seed)
         for stack, part in zip((weight, mean, covariance), found, strict=True):
             stack[code, : len(part)] = part
-        if counts[code] > 3 * n_mixed:
-            _, mean[code, -1:], covariance[code, -1:] = clustering.core(values, ridge[code])
     diagonals(covariance)[...] += np.maximum(ridge, floor)[:, None]
 
     unscaled = np.ones((2, n_strata))
@@ -119,9 +125,9 @@ def _ridges(covariance: Floats, competing: bool) -> Floats:
     return _RIDGE * np.where((variance > 1e-20) & (not competing), variance, usual)
 
 
-def _rounding(values: Floats, space: Space) -> Floats:
+def _rounding(steps: Floats, space: Space) -> Floats:
     """The variance of coarse readings about their steps, so that no cluster sits on one step."""
-    variance = np.minimum((np.maximum(reading_steps(values), 0) * space.scale) ** 2 / 12, 1.0)
+    variance = np.minimum((np.maximum(steps, 0) * space.scale) ** 2 / 12, 1.0)
     return variance if space.axes is None else space.axes[: space.n_mixed] ** 2 @ variance
 
 

@@ -1,0 +1,99 @@
+"""Events as they are kept, and as events.parquet gives them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mahalpipe.model.strata import Stratum
+from mahalpipe.scoring.columns import reasons_column
+from mahalpipe.sources.arrow import text_array, to_arrow
+from mahalpipe.sources.clock import Clock
+from mahalpipe.stats import events
+from mahalpipe.stats.arrays import Floats, Ints, Mask
+from mahalpipe.stats.reasons import Reasons
+
+EVENTS = "events.parquet"
+_SORTED_ROWS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """The events that some rows have ended, and those that they leave open."""
+
+    clock: Clock
+    features: list[str]
+    names: list[Stratum]
+    series: Ints  # into `names`
+    table: Floats  # (n_events, events.WIDTH)
+    is_open: Mask
+
+    def take(self, rows: Ints | Mask) -> "Events":
+        arrays = {name: getattr(self, name)[rows] for name in ("series", "table", "is_open")}
+        return replace(self, **arrays)
+
+    @property
+    def reasons(self) -> Reasons:
+        parts = self.table[:, events.REASONS].reshape(-1, events.N_REASONS, 4).transpose(2, 0, 1)
+        return Reasons(np.nan_to_num(parts[0]).astype(int), *parts[1:])
+
+    def as_table(self, clock: Clock) -> pa.Table:
+        """With the columns of `clock`, which may be later than its own."""
+        table = self.table
+        series = {}
+        for name in clock.series:
+            at = self.clock.series.index(name) if name in self.clock.series else None
+            texts = text_array([None if at is None else each[at] for each in self.names])
+            series[name] = texts.take(to_arrow(self.series))
+        own = {
+            "start": clock.as_column(table[:, events.START]),
+            "end": clock.as_column(table[:, events.END]),
+            "rows": to_arrow(table[:, events.ROWS].astype(np.int64)),
+            "mahalanobis": to_arrow(table[:, events.PEAK]),
+            "p_value": to_arrow(table[:, events.LEAST_P]),
+            "reasons": reasons_column(self.reasons, self.features, np.ones(len(table), bool)),
+            "open": to_arrow(self.is_open),
+        }
+        series = {f"{n}_" if n in (*own, "event") else n: each for n, each in series.items()}
+        columns = {"event": to_arrow(table[:, events.ID].astype(np.int64)), **series, **own}
+        return pa.Table.from_arrays(list(columns.values()), names=list(columns))
+
+
+def latest(parts: Callable[[], Iterable[Events]]) -> Iterator[Events]:
+    """Each event once. One that a part leaves open may go on, or end, in another."""
+    unended: dict[float, tuple[float, int]] = {}
+    for number, part in enumerate(parts()):
+        for event, rows in part.table[part.is_open][:, [events.ID, events.ROWS]].tolist():
+            unended[event] = max(unended.get(event, (0, 0)), (rows, number))
+    ids = np.array(list(unended))
+    for part in parts() if unended else ():
+        ended = part.table[~part.is_open, events.ID]
+        for event in ended[np.isin(ended, ids)].tolist():
+            unended.pop(event, None)
+    for number, part in enumerate(parts()):
+        kept = ~part.is_open
+        own = part.table[part.is_open, events.ID].tolist()
+        kept[part.is_open] = [unended.get(event, (0, -1))[1] == number for event in own]
+        yield part.take(kept)
+
+
+def write_events(path: str, parts: Iterable[Events], clock: Clock) -> None:
+    """In order of their starts, a long stretch at a time."""
+    nothing = np.zeros(0, int)
+    empty = Events(clock, [], [], nothing, np.zeros((0, events.WIDTH)), nothing > 0)
+    tables = (part.as_table(clock) for part in parts if len(part.table))
+    first = next(tables, None) or empty.as_table(clock)
+    with pq.ParquetWriter(path, first.schema, write_page_checksum=True) as writer:
+        pending = [first]
+        for table in tables:
+            pending.append(table.cast(first.schema))
+            if sum(map(len, pending)) > _SORTED_ROWS:
+                writer.write_table(_by_start(pending))
+                pending = [first[:0]]
+        writer.write_table(_by_start(pending))
+
+
+def _by_start(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables).sort_by([("start", "ascending"), ("event", "ascending")])
