@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose
 import mahalpipe
 from mahalpipe.encoding import digest, seal, unseal
 from mahalpipe.engine.passes import Mergeable, Parts
-from mahalpipe.fitting.classifiers import _Readings
 from mahalpipe.fitting.estimators.shrinkage import _Sums
 from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.survey import StrataLimit, Survey
@@ -72,7 +71,8 @@ def tally(at):
 
 def reading(at):
     examples = svm.Examples(np.vstack([ROWS[at].T - 10, np.ones(len(at))]), CODES[at], DRAWS[at])
-    return svm.read_probes([svm.Probe(1, np.ones(4), 0.5, 0.5)], examples, DRAWS[at])[0]
+    probes = svm.Probes(4, np.array([[0, 1], [1, 3]]), np.ones((2, 4)), np.full((2, 2), 0.5))
+    return svm.read_probes(probes, examples, DRAWS[at])
 
 
 SUMMARIES = {
@@ -86,7 +86,6 @@ SUMMARIES = {
     Tally: tally,
     Outcome: lambda at: Outcome([Finished(row, [], []) for row in at], tally(at)),
     svm.Reading: reading,
-    _Readings: lambda at: _Readings([reading(at)]),
     _Sums: lambda at: _Sums(ROWS[at].sum(axis=0)),
 }
 
@@ -94,7 +93,8 @@ SUMMARIES = {
 def assert_same(first, second):
     if isinstance(first, svm.Reading):  # it holds its rows in as many parts as it was merged from
         assert_same(first.loss, second.loss)
-        assert_same(first.problem(), second.problem())
+        for pair in zip(first.problems(), second.problems(), strict=True):
+            assert_same(*((p.pull, np.sort(p.rows * p.cost), np.sort(p.cost)) for p in pair))
     elif is_dataclass(first):
         for field in fields(first):
             assert_same(getattr(first, field.name), getattr(second, field.name))

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from itertools import combinations
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -6,7 +10,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import mahalpipe
-from mahalpipe.stats import svm
+from mahalpipe.fitting import linear_svm, rbf_svm
+from mahalpipe.stats import duels, svm
 from mahalpipe.stats.hinge import HingeProblem
 
 from support import column, gaussian, reference, table
@@ -81,11 +86,11 @@ def test_a_sample_that_is_tiny_beside_the_whole_is_a_good_enough_start():
     found = svm.solve_in_passes(
         sample,
         sample.cost,
-        2,
+        duels.pairs(2),
         lambda each: [p.solve() for p in each],
         lambda probes: svm.read_probes(probes, examples, draws),
     )
-    whole = examples.problem(1)
+    whole = examples.problem(duels.pairs(2)[0])
     assert found.converged.all() and found.passes <= 5
     assert found.objective[0] <= 1.0001 * whole.objective(whole.solve()[0])
 
@@ -96,17 +101,87 @@ def test_stated_priors_act_as_class_weights():
     assert_allclose(fitted(rows, labels, 1, priors="equal")[0], peer.coef_[0], atol=2e-3)
 
 
-def test_several_classes_are_one_versus_rest():
-    labels = np.arange(900) % 3
-    rows = gaussian(900) + 2 * np.eye(3)[labels]
-    scores = mahalpipe.fit(
-        table(rows, label=labels), classify={"label": "label", "method": "svm"}
-    ).score(table(rows))
-    scaled = StandardScaler().fit_transform(rows)
-    peers = [SVC(kernel="linear", tol=1e-6).fit(scaled, labels == k) for k in range(3)]
-    decisions = np.array([peer.decision_function(scaled) for peer in peers])
-    assert_allclose(column(scores, "margin"), decisions.max(axis=0), atol=5e-3)
-    assert (column(scores, "predicted_class") == decisions.argmax(axis=0)).mean() > 0.995
+def classes(n_rows, n_classes, spread=1.5):
+    rng = np.random.default_rng(2)
+    labels = rng.integers(n_classes, size=n_rows)
+    centres = spread * rng.normal(size=(n_classes, 3))
+    return (centres[labels] + rng.normal(size=(n_rows, 3))) * [1, 5, 0.2], labels
+
+
+def machine(rows, labels, priors="proportional", model=None, weight=1.0, **settings):
+    return mahalpipe.fit(
+        table(rows, label=labels, weight=np.broadcast_to(weight, len(rows)).copy()),
+        model={"estimator": "sample", "weights": "weight", **(model or {})},
+        classify={"label": "label", "method": "svm", "priors": priors, "svm": settings},
+    )
+
+
+def accuracy(model, rows, labels):
+    return (column(model.score(table(rows)), "predicted_class") == labels).mean()
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_several_classes_are_one_versus_one_with_weights_and_priors(kernel, tmp_path):
+    rows, labels = classes(900, 5)
+    weight = 1.0 + np.arange(900) % 3
+    settings = {"kernel": kernel, "c": 0.5} | ({"gamma": 0.7} if kernel == "rbf" else {})
+    machine(rows, labels, "equal", weight=weight, **settings).save(tmp_path / "m.json")
+    scores = mahalpipe.load(tmp_path / "m.json").score(table(rows))
+
+    scaled = StandardScaler().fit(rows, sample_weight=weight).transform(rows)
+    cost = weight * weight.sum() / (5 * np.bincount(labels, weight))[labels]
+    peer = SVC(kernel=kernel, C=0.5, gamma=0.7, tol=1e-6, decision_function_shape="ovo")
+    values = peer.fit(scaled, labels, sample_weight=cost).decision_function(scaled)
+    against = np.full((5, 5, 900), np.inf)
+    for (first, second), value in zip(combinations(range(5), 2), values.T, strict=True):
+        against[first, second] = value
+        against[second, first] = -value
+    predicted = column(scores, "predicted_class")
+    assert (predicted == peer.predict(scaled)).mean() > 0.99
+    least = against.min(axis=1)[predicted, np.arange(900)]
+    assert_allclose(column(scores, "margin"), least, atol=0.01)
+
+
+def test_the_most_votes_win_and_then_the_mildest_defeat():
+    values = np.random.default_rng(0).normal(size=(15, 500))
+    for row, found in zip(values.T, duels.standings(values, 6).T, strict=True):
+        against = np.full((6, 6), np.inf)
+        for (first, second), value in zip(combinations(range(6), 2), row, strict=True):
+            against[second, first] = value
+            against[first, second] = -value
+        _, margin, winner = max(((own > 0).sum(), own.min(), k) for k, own in enumerate(against))
+        assert (found.argmax(), found.max()) == (winner, margin)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_classes_along_a_line_are_all_found(kernel):
+    labels = np.arange(1000) % 5
+    rows = np.random.default_rng(0).normal(size=(1000, 2)) + 8 * labels[:, None]
+    assert accuracy(machine(rows, labels, kernel=kernel), rows, labels) > 0.99
+
+
+@pytest.mark.parametrize("held_values", [1 << 22, 1000], ids=["together", "in turn"])
+def test_passes_reach_the_optimum_of_every_pair(held_values, monkeypatch):
+    monkeypatch.setattr(svm, "_HELD_VALUES", held_values)
+    monkeypatch.setattr(linear_svm, "_SAMPLE_ROWS", 1000)
+    rows, labels = classes(20_000, 4)
+    report = machine(rows, labels).summary["svm"]
+    inputs = np.vstack([StandardScaler().fit_transform(rows).T, np.ones(len(rows))])
+    best = []
+    for pair in combinations(range(4), 2):
+        own = np.isin(labels, pair)
+        signed = inputs[:, own] * np.where(labels[own] == pair[1], 1, -1)
+        whole = HingeProblem(signed, np.ones(own.sum()), np.zeros(4))
+        best.append(whole.objective(whole.solve()[0]))
+    assert report["converged"] and report["passes"] > 0
+    assert_allclose(report["objective"], best, rtol=1e-4)
+
+
+def test_a_class_that_no_plane_sets_apart_is_named():
+    rows, labels = classes(600, 2, spread=5)
+    labels[np.flatnonzero(labels == 0)[:30]] = 2
+    (warning,) = (text for text in machine(rows, labels).warnings if "No plane" in text)
+    assert "by: 2." in warning
 
 
 def test_a_solver_that_ran_out_of_passes_says_so(monkeypatch):
@@ -151,3 +226,42 @@ def test_rbf_is_within_a_point_of_svc_on_digits():
     model = mahalpipe.fit(table(rows[::2], label=labels[::2]), classify=settings)
     ours = (column(model.score(table(rows[1::2])), "predicted_class") == labels[1::2]).mean()
     assert ours >= SVC().fit(rows[::2], labels[::2]).score(rows[1::2], labels[1::2]) - 0.01
+
+
+def test_landmarks_caps_the_support_vectors():
+    rows, labels = classes(1500, 3)
+    full = machine(rows, labels, kernel="rbf")
+    capped = machine(rows, labels, kernel="rbf", landmarks=30)
+    assert full.summary["svm"]["landmarks"] > capped.summary["svm"]["landmarks"] == 30
+    assert accuracy(capped, rows, column(full.score(table(rows)), "predicted_class")) > 0.98
+
+
+@pytest.mark.parametrize(("n_landmarks", "enough"), [(2, False), (40, True)])
+def test_many_noisy_rows_get_fewer_landmarks_only_if_those_do_as_well(
+    n_landmarks, enough, monkeypatch
+):
+    monkeypatch.setattr(rbf_svm, "SAMPLE_ROWS", 4000)
+    monkeypatch.setattr(rbf_svm, "LANDMARK_COUNTS", (n_landmarks,))
+    rows, labels = make_moons(20_000, noise=0.3, random_state=0)
+    model = machine(rows, labels, kernel="rbf")
+    assert model.summary["svm"]["rows"] < 4000
+    assert (model.summary["svm"]["landmarks"] == n_landmarks) == enough
+    peer = SVC().fit(rows[:3000], labels[:3000]).score(rows[-4000:], labels[-4000:])
+    assert accuracy(model, rows[-4000:], labels[-4000:]) > peer - 0.01
+
+
+def test_rbf_that_ran_out_of_steps_says_so(monkeypatch):
+    monkeypatch.setattr(rbf_svm, "MAX_STEPS", 3)
+    assert "did not converge" in machine(*classes(300, 3), kernel="rbf").warnings[-1]
+
+
+def test_rbf_on_components_is_loaded_and_scored_without_scikit_learn(tmp_path):
+    rows, labels = classes(300, 3, spread=5)
+    model = machine(rows, labels, model={"pca": 2}, kernel="rbf")
+    assert accuracy(model, rows, labels) > 0.9
+    model.save(tmp_path / "m.json")
+    script = (
+        "import sys, numpy, mahalpipe; mahalpipe.load(sys.argv[1]).score(numpy.ones((2, 3)));"
+        "assert 'sklearn' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m.json"], check=True)

@@ -44,7 +44,12 @@ _SAMPLE_COLUMNS = 5  # besides the features
 _SEARCH_BYTES = 110_000_000
 _SEARCH_MATRICES = 400
 _SEARCH_BYTES_PER_VALUE = 150
-_KERNEL_COPIES = 12
+_PAIRS_BYTES = 100_000_000  # the rows held for the pairs of classes that are solved together
+_PAIRS_BYTES_PER_VALUE = 800
+_LIBSVM_BYTES = 110_000_000  # scikit-learn and SciPy, loaded
+_KERNEL_SAMPLE_COPIES = 6
+_GRAM_COPIES = 4
+KERNEL_CACHE_BYTES = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -135,8 +140,18 @@ def search_bytes(n_rows: int, n_features: int) -> int:
     return min(full_bytes, _SEARCH_BYTES_PER_VALUE * n_rows * (n_features + _WORKING_COLUMNS))
 
 
-def kernel_bytes(n_rows: int, n_landmarks: int) -> int:
-    return _KERNEL_COPIES * FLOAT_BYTES * n_rows * n_landmarks
+def planes_bytes(n_rows: int, n_features: int) -> int:
+    """For a linear SVM, with any number of classes."""
+    pairs_bytes = min(_PAIRS_BYTES, _PAIRS_BYTES_PER_VALUE * n_rows * n_features)
+    return search_bytes(n_rows, n_features) + pairs_bytes
+
+
+def kernel_bytes(n_rows: int, n_features: int, n_landmarks: int) -> int:
+    """For an RBF SVM on a sample of `n_rows`, which is then reduced to `n_landmarks`."""
+    cache_bytes = min(KERNEL_CACHE_BYTES, FLOAT_BYTES * n_rows**2)
+    n_values = _KERNEL_SAMPLE_COPIES * n_rows * n_features
+    n_values += _GRAM_COPIES * min(n_landmarks, n_rows) ** 2
+    return _LIBSVM_BYTES + cache_bytes + FLOAT_BYTES * n_values
 
 
 def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""One-versus-rest linear SVMs over more rows than memory holds.
+"""One-versus-one linear SVMs over more rows than memory holds.
 
 A pass at the current planes gives the exact objective, and a small problem that has the exact
 subgradient there: rows near the margin are held whole, farther ones are sampled ever more thinly,
@@ -6,17 +6,20 @@ and a linear term makes up the difference. Solving that problem gives the next p
 is smaller than the band that is held whole, it is exact.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints, Mask, inner_products
+from mahalpipe.stats.arrays import Floats, Ints, Mask, inner_products, spans
 from mahalpipe.stats.hinge import HingeProblem
 
 MAX_PASSES = 20
 _TOLERANCE = 1e-5  # of the objective, for the gain that one more step promises
 _TINY = 1e-12  # rows exactly on the margin must be open to sampling too
+_HELD_VALUES = 1 << 22  # by all the problems that are being solved together
+_FEWEST_HELD = 30  # rows of a problem, for each number in its plane
 
 Solver = Callable[[Sequence[HingeProblem]], list[tuple[Floats, bool]]]
 
@@ -29,145 +32,187 @@ class Examples:
     codes: Ints
     cost: Floats
 
-    def signs(self, positive: int) -> Floats:
-        return (self.codes == positive) * 2.0 - 1.0
+    @cached_property
+    def by_class(self) -> list[Ints]:
+        """The rows of each class, up to the last that has any."""
+        sizes = np.bincount(self.codes, minlength=1)
+        order = np.argsort(self.codes.astype(np.min_scalar_type(len(sizes))), kind="stable")
+        return np.split(order, np.cumsum(sizes)[:-1])
 
-    def problem(self, positive: int) -> HingeProblem:
-        return HingeProblem(self.rows * self.signs(positive), self.cost, np.zeros(len(self.rows)))
+    def members(self, pair: Ints) -> Ints:
+        return np.concatenate([self.by_class[code] for code in pair])
+
+    def problem(self, pair: Ints) -> HingeProblem:
+        members = self.members(pair)
+        signed = self.rows.take(members, axis=1) * _signs(self.codes[members], pair[1])
+        return HingeProblem(signed, self.cost[members], np.zeros(len(self.rows)))
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
-    """One plane, with the half-widths of the band held whole, inside and outside the margin."""
+class Probes:
+    """A plane for each of some pairs of classes, and the band around its margin to hold whole."""
 
-    positive: int
-    plane: Floats
-    inner: float
-    outer: float
+    n_classes: int
+    pairs: Ints  # (n_probes, 2)
+    planes: Floats  # (n_probes, n_features + 1)
+    bands: Floats  # (n_probes, 2): half-widths outside and inside the margin
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """Rows that a pass keeps, each for one probe."""
+
+    probes: Ints
+    rows: Floats  # times their signs
+    cost: Floats
 
     @classmethod
-    def sized(
-        cls, positive: int, plane: Floats, sample: Examples, stands_for: Floats, budget: int
-    ) -> "Probe":
-        """Bands that hold about `budget` rows, judged from a sample whose rows each stand for
-        `stands_for` rows of the whole."""
-        shortfall = 1 - sample.signs(positive) * (plane @ sample.rows)
-        # A plane fitted to the sample passes through some of its rows, which are not typical.
-        gaps = np.abs(shortfall) + _TINY
-        typical = min(2 * len(plane), len(gaps) - 1)
-        gaps = np.maximum(gaps, np.partition(gaps, typical)[typical])
-        sides = (shortfall > 0, shortfall <= 0)
-        inner, outer = (_band(gaps[side], stands_for[side], budget / 2) for side in sides)
-        return cls(positive, plane, inner, outer)
+    def joined(cls, parts: Sequence["Held"]) -> "Held":
+        return cls(
+            np.concatenate([part.probes for part in parts]),
+            np.hstack([part.rows for part in parts]),
+            np.concatenate([part.cost for part in parts]),
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """What a pass finds at one probe: the loss, and a small problem with the same subgradient."""
+    """What a pass finds at each probe: the loss, and a small problem with the same subgradient."""
 
-    loss: float
-    pull: Floats
-    rows: tuple[Floats, ...]
-    cost: tuple[Floats, ...]
+    loss: Floats  # (n_probes,)
+    pull: Floats  # (n_probes, n_features + 1)
+    held: tuple[Held, ...]
 
     def merge(self, other: "Reading") -> "Reading":
-        return Reading(
-            self.loss + other.loss,
-            self.pull + other.pull,
-            self.rows + other.rows,
-            self.cost + other.cost,
-        )
+        return Reading(self.loss + other.loss, self.pull + other.pull, self.held + other.held)
 
-    def problem(self) -> HingeProblem:
-        return HingeProblem(np.hstack(self.rows), np.concatenate(self.cost), self.pull)
+    def problems(self) -> list[HingeProblem]:
+        held = Held.joined(self.held)
+        ends = np.cumsum(np.bincount(held.probes, minlength=len(self.loss)))
+        members = np.split(np.argsort(held.probes, kind="stable"), ends[:-1])
+        return [
+            HingeProblem(held.rows.take(own, axis=1), held.cost[own], pull)
+            for own, pull in zip(members, self.pull, strict=True)
+        ]
 
 
-def read_probes(probes: Sequence[Probe], examples: Examples, draws: Floats) -> list[Reading]:
+def read_probes(probes: Probes, examples: Examples, draws: Floats) -> Reading:
     """`draws` is a uniform number per row."""
-    # Each row starts as a problem's decisions, and ends as the multipliers of its linear term.
-    table = np.array([probe.plane for probe in probes]) @ examples.rows
-    parts = []
-    for probe, decisions in zip(probes, table, strict=True):
-        signs = examples.signs(probe.positive)
-        shortfall = 1 - signs * decisions
+    loss = np.zeros(len(probes.planes))
+    pull = np.zeros(probes.planes.shape)
+    held = [Held(np.zeros(0, np.intp), examples.rows[:, :0].copy(), np.zeros(0))]
+    for own, members, signs in _blocks(probes, examples):
+        rows = examples.rows[:, members]
+        cost = examples.cost[members]
+        shortfall = 1 - signs * (probes.planes[own] @ rows)
         inside = shortfall > 0
         gap = np.abs(shortfall) + _TINY
-        near = np.flatnonzero(draws * gap < max(probe.inner, probe.outer))
-        chance = np.minimum(np.where(inside[near], probe.inner, probe.outer) / gap[near], 1.0)
-        held = near[draws[near] < chance]
-        chance = chance[draws[near] < chance]
-        cost = examples.cost[held] / chance
-        active = examples.cost * inside
-        parts.append((float(active @ shortfall), examples.rows[:, held] * signs[held], cost))
-        active[held] -= cost * inside[held]
-        np.multiply(active, signs, out=decisions)
-    pulls = inner_products(table, examples.rows)
-    return [
-        Reading(loss, pull, (rows,), (cost,))
-        for (loss, rows, cost), pull in zip(parts, pulls, strict=True)
-    ]
+        bands = probes.bands[own]
+        reach = draws[members] * gap
+        near = np.flatnonzero(reach < bands.max(axis=1, keepdims=True))
+        band = bands[near // len(cost), inside.take(near).astype(np.intp)]
+        within = reach.take(near) < band
+        at = np.divmod(near[within], len(cost))
+        held_cost = cost[at[1]] / np.minimum(band[within] / gap[at], 1.0)
+        signed = rows[:, at[1]] * np.broadcast_to(signs, gap.shape)[at]
+        held.append(Held(own[at[0]], signed, held_cost))
+        active = cost * inside
+        loss[own] += np.einsum("ij,ij->i", active, shortfall)
+        active[at] -= held_cost * inside[at]
+        active *= signs
+        pull[own] += inner_products(active, rows)
+    return Reading(loss, pull, (Held.joined(held),))
+
+
+def _blocks(probes: Probes, examples: Examples) -> Iterator[tuple[Ints, Ints | slice, Floats]]:
+    """Some probes, rows that count for all of them, and the signs that those rows have there."""
+    if probes.n_classes == 2:  # every row counts, so none need be moved
+        yield np.zeros(1, np.intp), slice(None), _signs(examples.codes, 1)[None]
+        return
+    for code, members in enumerate(examples.by_class):
+        own, sides = np.nonzero(probes.pairs == code)
+        for run in spans(len(members), (1 << 16) // len(own)) if len(own) else ():
+            yield own, members[run], _signs(sides, 1)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """The planes of all the problems, and how their solving went."""
+    """The planes of some pairs of classes, and how their solving went."""
 
-    planes: Floats  # (n_problems, n_features + 1)
-    objective: Floats  # (n_problems,)
-    converged: Mask  # (n_problems,)
+    planes: Floats  # (n_pairs, n_features + 1)
+    objective: Floats  # (n_pairs,)
+    converged: Mask  # (n_pairs,)
     passes: int
 
+    @classmethod
+    def joined(cls, parts: Sequence["Solution"]) -> "Solution":
+        return cls(
+            np.vstack([part.planes for part in parts]),
+            np.concatenate([part.objective for part in parts]),
+            np.concatenate([part.converged for part in parts]),
+            sum(part.passes for part in parts),
+        )
 
-def positives(n_classes: int) -> list[int]:
-    """The class on the positive side of each problem. Two classes need one problem."""
-    return [1] if n_classes == 2 else list(range(n_classes))
 
-
-def solve_in_memory(examples: Examples, n_classes: int, solve: Solver) -> Solution:
-    planes = []
-    objective = []
-    converged = []
-    classes = positives(n_classes)
-    # Each problem holds a signed copy of the rows, so only a few are made at a time.
-    at_once = max(2, (1 << 23) // examples.rows.size)
-    for start in range(0, len(classes), at_once):
-        problems = [examples.problem(positive) for positive in classes[start : start + at_once]]
-        for problem, (plane, closed) in zip(problems, solve(problems), strict=True):
-            planes.append(plane)
-            objective.append(problem.objective(plane))
-            converged.append(closed)
-    return Solution(np.array(planes), np.array(objective), np.array(converged), 0)
+def solve_in_memory(examples: Examples, pairs: Ints, solve: Solver) -> Solution:
+    parts = []
+    # Each problem holds a signed copy of its rows, so only some are made at a time.
+    most_values = 2 * max(map(len, examples.by_class)) * len(examples.rows)
+    for run in spans(len(pairs), max(2, _HELD_VALUES // most_values)):
+        problems = [examples.problem(pair) for pair in pairs[run]]
+        planes, closed = zip(*solve(problems), strict=True)
+        objective = list(map(HingeProblem.objective, problems, planes))
+        parts.append(Solution(np.array(planes), np.array(objective), np.array(closed), 0))
+    return Solution.joined(parts)
 
 
 def solve_in_passes(
     sample: Examples,
     stands_for: Floats,
-    n_classes: int,
+    pairs: Ints,
     solve: Solver,
-    read_all: Callable[[list[Probe]], list[Reading]],
+    read_all: Callable[[Probes], Reading],
 ) -> Solution:
-    """Start from the sample's solution. `read_all` makes one pass, for all unfinished problems."""
-    classes = positives(n_classes)
-    trial = solve_in_memory(sample, n_classes, solve).planes
-    best = trial.copy()
-    objective = np.full(len(classes), np.inf)
-    converged = np.zeros(len(classes), bool)
+    """Start from the solution of a sample whose rows each stand for `stands_for` rows of the
+    whole. `read_all` makes one pass, which as many pairs share as memory allows."""
     width = len(sample.rows)
-    budget = int(max(30 * width, min(20_000, 2e6 // (len(classes) * width))))
+    budget = max(_FEWEST_HELD * width, min(20_000, _HELD_VALUES // (2 * len(pairs) * width)))
+
+    def read(chosen: Ints, planes: Floats) -> Reading:
+        bands = [
+            _bands(sample.problem(pair), plane, stands_for[sample.members(pair)], budget)
+            for pair, plane in zip(chosen, planes, strict=True)
+        ]
+        return read_all(Probes(len(sample.by_class), chosen, planes, np.array(bands)))
+
+    parts = []
+    for run in spans(len(pairs), _HELD_VALUES // (budget * width)):
+        start = solve_in_memory(sample, pairs[run], solve).planes
+        parts.append(_corrected(start, pairs[run], solve, read))
+    return Solution.joined(parts)
+
+
+def _corrected(
+    trial: Floats, pairs: Ints, solve: Solver, read: Callable[[Ints, Floats], Reading]
+) -> Solution:
+    best = trial.copy()
+    objective = np.full(len(pairs), np.inf)
+    converged = np.zeros(len(pairs), bool)
     passes = 0
     while passes < MAX_PASSES and not converged.all():
         passes += 1
         pending = np.flatnonzero(~converged)
-        probes = [Probe.sized(classes[k], trial[k], sample, stands_for, budget) for k in pending]
+        reading = read(pairs[pending], trial[pending])
         problems = {}
-        for k, reading in zip(pending, read_all(probes), strict=True):
-            value = trial[k, :-1] @ trial[k, :-1] / 2 + reading.loss
+        for k, loss, problem in zip(pending, reading.loss, reading.problems(), strict=True):
+            value = trial[k, :-1] @ trial[k, :-1] / 2 + loss
             if value < objective[k] * (1 + _TOLERANCE):
                 best[k] = trial[k]
                 objective[k] = value
-                problems[k] = reading.problem()
+                problems[k] = problem
             else:
                 trial[k] = best[k] + (trial[k] - best[k]) / 4
+        del reading
         for (k, problem), (plane, closed) in zip(
             problems.items(), solve(list(problems.values())), strict=True
         ):
@@ -175,6 +220,21 @@ def solve_in_passes(
             converged[k] = closed and gain <= _TOLERANCE * objective[k]
             trial[k] = plane
     return Solution(best, objective, converged, passes)
+
+
+def _signs(codes: Ints, positive: int) -> Floats:
+    return (codes == positive) * 2.0 - 1.0
+
+
+def _bands(sampled: HingeProblem, plane: Floats, stands_for: Floats, budget: int) -> list[float]:
+    """The half-widths, outside and inside the margin, that hold about `budget` rows in all."""
+    shortfall = 1 - plane @ sampled.rows
+    # A plane fitted to the sample passes through some of its rows, which are not typical.
+    gaps = np.abs(shortfall) + _TINY
+    typical = min(2 * len(plane), len(gaps) - 1)
+    gaps = np.maximum(gaps, np.partition(gaps, typical)[typical])
+    sides = (shortfall <= 0, shortfall > 0)
+    return [_band(gaps[side], stands_for[side], budget / 2) for side in sides]
 
 
 def _band(gaps: Floats, stands_for: Floats, budget: float) -> float:
