@@ -1,5 +1,6 @@
 """Fitting a linear SVM to all the training rows: on a sample, then by passes."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from mahalpipe.stats.hinge import HingeProblem
 _SAMPLE_ROWS = 20_000
 _ROWS_OF_A_CLASS = 1000  # up to here, solving a pair whole costs less than correcting it by passes
 _SAMPLE_VALUES = 1 << 21
+_THREADED_VALUES = 1 << 16  # with smaller problems, threads only wait for each other
 
 
 def fit(training: Training, inputs: SvmInputs) -> tuple[SvmClassifier, dict[str, Any]]:
@@ -24,7 +26,11 @@ def fit(training: Training, inputs: SvmInputs) -> tuple[SvmClassifier, dict[str,
     pairs = duels.pairs(n_classes)
     by_class = min(_ROWS_OF_A_CLASS * n_classes, _SAMPLE_VALUES // inputs.width)
     sample, chances = inputs.draw(training, max(_SAMPLE_ROWS, 50 * inputs.width, by_class))
-    solve = partial(training.passes.engine.map_here, HingeProblem.solve)
+
+    def solve(problems: Sequence[HingeProblem]) -> list[tuple[Floats, bool]]:
+        if sum(problem.rows.size for problem in problems) < _THREADED_VALUES * len(problems):
+            return [problem.solve() for problem in problems]
+        return training.passes.engine.map_here(HingeProblem.solve, problems)
 
     def read_all(probes: svm.Probes) -> svm.Reading:
         return training.sweep("Training the SVM", partial(_read, inputs, probes, training.seed))

@@ -15,7 +15,7 @@ import numpy as np
 from mahalpipe.stats.arrays import Floats, Ints, Mask, inner_products, spans
 from mahalpipe.stats.hinge import HingeProblem
 
-MAX_PASSES = 20
+MAX_PASSES = 20  # for each pair of classes
 _TOLERANCE = 1e-5  # of the objective, for the gain that one more step promises
 _TINY = 1e-12  # rows exactly on the margin must be open to sampling too
 _HELD_VALUES = 1 << 22  # by all the problems that are being solved together
@@ -144,26 +144,20 @@ class Solution:
     converged: Mask  # (n_pairs,)
     passes: int
 
-    @classmethod
-    def joined(cls, parts: Sequence["Solution"]) -> "Solution":
-        return cls(
-            np.vstack([part.planes for part in parts]),
-            np.concatenate([part.objective for part in parts]),
-            np.concatenate([part.converged for part in parts]),
-            sum(part.passes for part in parts),
-        )
-
 
 def solve_in_memory(examples: Examples, pairs: Ints, solve: Solver) -> Solution:
-    parts = []
+    planes = []
+    objective = []
+    converged = []
     # Each problem holds a signed copy of its rows, so only some are made at a time.
     most_values = 2 * max(map(len, examples.by_class)) * len(examples.rows)
     for run in spans(len(pairs), max(2, _HELD_VALUES // most_values)):
         problems = [examples.problem(pair) for pair in pairs[run]]
-        planes, closed = zip(*solve(problems), strict=True)
-        objective = list(map(HingeProblem.objective, problems, planes))
-        parts.append(Solution(np.array(planes), np.array(objective), np.array(closed), 0))
-    return Solution.joined(parts)
+        for problem, (plane, closed) in zip(problems, solve(problems), strict=True):
+            planes.append(plane)
+            objective.append(problem.objective(plane))
+            converged.append(closed)
+    return Solution(np.array(planes), np.array(objective), np.array(converged), 0)
 
 
 def solve_in_passes(
@@ -177,32 +171,22 @@ def solve_in_passes(
     whole. `read_all` makes one pass, which as many pairs share as memory allows."""
     width = len(sample.rows)
     budget = max(_FEWEST_HELD * width, min(20_000, _HELD_VALUES // (2 * len(pairs) * width)))
-
-    def read(chosen: Ints, planes: Floats) -> Reading:
-        bands = [
-            _bands(sample.problem(pair), plane, stands_for[sample.members(pair)], budget)
-            for pair, plane in zip(chosen, planes, strict=True)
-        ]
-        return read_all(Probes(len(sample.by_class), chosen, planes, np.array(bands)))
-
-    parts = []
-    for run in spans(len(pairs), _HELD_VALUES // (budget * width)):
-        start = solve_in_memory(sample, pairs[run], solve).planes
-        parts.append(_corrected(start, pairs[run], solve, read))
-    return Solution.joined(parts)
-
-
-def _corrected(
-    trial: Floats, pairs: Ints, solve: Solver, read: Callable[[Ints, Floats], Reading]
-) -> Solution:
+    at_once = max(_HELD_VALUES // (budget * width), 1)
+    trial = solve_in_memory(sample, pairs, solve).planes
     best = trial.copy()
     objective = np.full(len(pairs), np.inf)
     converged = np.zeros(len(pairs), bool)
+    tries = np.zeros(len(pairs), int)
     passes = 0
-    while passes < MAX_PASSES and not converged.all():
+    while len(pending := np.flatnonzero(~converged & (tries < MAX_PASSES))[:at_once]):
         passes += 1
-        pending = np.flatnonzero(~converged)
-        reading = read(pairs[pending], trial[pending])
+        tries[pending] += 1
+        bands = [
+            _bands(sample.problem(pair), plane, stands_for[sample.members(pair)], budget)
+            for pair, plane in zip(pairs[pending], trial[pending], strict=True)
+        ]
+        probes = Probes(len(sample.by_class), pairs[pending], trial[pending], np.array(bands))
+        reading = read_all(probes)
         problems = {}
         for k, loss, problem in zip(pending, reading.loss, reading.problems(), strict=True):
             value = trial[k, :-1] @ trial[k, :-1] / 2 + loss
