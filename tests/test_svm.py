@@ -11,7 +11,7 @@ from sklearn.svm import SVC
 
 import mahalpipe
 from mahalpipe.fitting import linear_svm, rbf_svm
-from mahalpipe.stats import duels, svm
+from mahalpipe.stats import duels, hinge, svm
 from mahalpipe.stats.hinge import HingeProblem
 
 from support import column, gaussian, reference, table
@@ -71,7 +71,9 @@ def test_passes_reach_the_optimum_of_all_the_rows(kind, c):
     weights, decisions, model = fitted(rows, labels, c)
     signed = np.vstack([(rows - rows.mean(axis=0)).T, np.ones(len(rows))]) * np.where(labels, 1, -1)
     whole = HingeProblem(signed, np.full(len(rows), float(c)), np.zeros(5))
-    assert objective(weights, decisions, labels, c) <= 1.0001 * whole.objective(whole.solve()[0])
+    assert objective(weights, decisions, labels, c) <= 1.0001 * whole.objective(
+        hinge.solve([whole])[0][0]
+    )
     assert model.summary["svm"]["converged"]
     assert model.summary["svm"]["passes"] > 0
 
@@ -87,12 +89,12 @@ def test_a_sample_that_is_tiny_beside_the_whole_is_a_good_enough_start():
         sample,
         sample.cost,
         duels.pairs(2),
-        lambda each: [p.solve() for p in each],
+        hinge.solve,
         lambda probes: svm.read_probes(probes, examples, draws),
     )
     whole = examples.problem(duels.pairs(2)[0])
     assert found.converged.all() and found.passes <= 5
-    assert found.objective[0] <= 1.0001 * whole.objective(whole.solve()[0])
+    assert found.objective[0] <= 1.0001 * whole.objective(hinge.solve([whole])[0][0])
 
 
 def test_stated_priors_act_as_class_weights():
@@ -172,7 +174,7 @@ def test_passes_reach_the_optimum_of_every_pair(held_values, monkeypatch):
         own = np.isin(labels, pair)
         signed = inputs[:, own] * np.where(labels[own] == pair[1], 1, -1)
         whole = HingeProblem(signed, np.ones(own.sum()), np.zeros(4))
-        best.append(whole.objective(whole.solve()[0]))
+        best.append(whole.objective(hinge.solve([whole])[0][0]))
     assert report["converged"] and report["passes"] > 0
     assert_allclose(report["objective"], best, rtol=1e-4)
 

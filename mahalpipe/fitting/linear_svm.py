@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,13 @@ from mahalpipe.fitting.svm_inputs import SvmInputs
 from mahalpipe.fitting.training import Training
 from mahalpipe.model.classifiers import SvmClassifier
 from mahalpipe.sources.selection import Selection
-from mahalpipe.stats import duels, svm
+from mahalpipe.stats import duels, hinge, svm
 from mahalpipe.stats.arrays import Floats, Ints, scratch, spans
 from mahalpipe.stats.hinge import HingeProblem
 
 _SAMPLE_ROWS = 20_000
 _ROWS_OF_A_CLASS = 1000  # up to here, solving a pair whole costs less than correcting it by passes
 _SAMPLE_VALUES = 1 << 21
-_THREADED_VALUES = 1 << 16  # with smaller problems, threads only wait for each other
 
 
 def fit(training: Training, inputs: SvmInputs) -> tuple[SvmClassifier, dict[str, Any]]:
@@ -28,9 +28,11 @@ def fit(training: Training, inputs: SvmInputs) -> tuple[SvmClassifier, dict[str,
     sample, chances = inputs.draw(training, max(_SAMPLE_ROWS, 50 * inputs.width, by_class))
 
     def solve(problems: Sequence[HingeProblem]) -> list[tuple[Floats, bool]]:
-        if sum(problem.rows.size for problem in problems) < _THREADED_VALUES * len(problems):
-            return [problem.solve() for problem in problems]
-        return training.passes.engine.map_here(HingeProblem.solve, problems)
+        batches = hinge.batches(problems)
+        work = [[problems[place] for place in batch] for batch in batches]
+        solved = training.passes.engine.map_here(hinge.solve, work)
+        found = dict(zip(chain(*batches), chain(*solved), strict=True))
+        return [found[place] for place in range(len(problems))]
 
     def read_all(probes: svm.Probes) -> svm.Reading:
         return training.sweep("Training the SVM", partial(_read, inputs, probes, training.seed))
