@@ -16,7 +16,6 @@ from pydantic import (
 )
 
 MAX_FEATURES = 5_000
-DEFAULT_LANDMARKS = 256
 DEFAULT_RETRIES = 2
 WHITESPACE = "whitespace"
 _DURATIONS = {
@@ -300,12 +299,12 @@ RULES = ("alpha", "fdr", "top", "distance")
 class Svm(Section):
     """The settings of a support vector machine."""
 
-    kernel: Literal["linear", "rbf"] = _key("`rbf` is approximate", "linear")
+    kernel: Literal["linear", "rbf"] = _key("`rbf` trains on a sample of large inputs", "linear")
     c: Positive = _key("The cost of the hinge loss", 1.0)
     standardize: bool = _key("Scale the inputs to unit variance, after any PCA", True)
     gamma: Positive | None = _key("RBF width. Default: 1 over the inputs' total variance")
     landmarks: Annotated[Count, Field(le=4096)] | None = _key(
-        f"RBF landmarks. Default: {DEFAULT_LANDMARKS}"
+        "The most points that an RBF model keeps. Default: as many as its accuracy needs"
     )
 
 
