@@ -23,6 +23,11 @@ class Stat(NamedTuple):
     size: int
     version: str  # changes when the file is rewritten
 
+    @property
+    def modified(self) -> float:
+        """In seconds since 1970. Zero in an object store, whose versions are not times."""
+        return int(self.version) / 1e9 if self.version.isdigit() and len(self.version) < 20 else 0.0
+
 
 def is_url(location: str) -> bool:
     return "://" in location

@@ -19,8 +19,8 @@ from mahalpipe.engine.passes import Mergeable, Parts
 from mahalpipe.fitting.estimators.shrinkage import _Sums
 from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.survey import StrataLimit, Survey
-from mahalpipe.scoring.staging import Finished, Outcome
 from mahalpipe.scoring.tally import SAMPLE_ROWS, Tally, farthest
+from mahalpipe.scoring.units import Finished, Outcome
 from mahalpipe.stats import svm
 from mahalpipe.stats.counts import Counts
 from mahalpipe.stats.moments import Moments

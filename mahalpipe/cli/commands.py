@@ -181,6 +181,22 @@ def alerts(
 
 
 @app.command()
+def accept(
+    job: JobFile,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ALERT]...", help="Their ids. Default: all.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Say that what has alerted is the new normal, and may enter a rolling baseline."""
+    with _reported(verbose):
+        from mahalpipe.pipeline import alerting
+
+        _print(alerting.accept(job, ids or ()), as_json, display.alert_lines)
+
+
+@app.command()
 def inspect(model: ModelFile, as_json: Json = False, verbose: Verbose = False) -> None:
     """Show a saved model."""
     with _reported(verbose):

@@ -72,7 +72,10 @@ def notices(summary: Result, quiet: bool) -> Iterator[str]:
 def alert_lines(alerts: Sequence[Result]) -> Iterator[str]:
     for alert in alerts:
         raised = alert["raised"][:16].replace("T", " ")
-        yield f"{alert['id']}  {raised} UTC  {text.alert_text(alert)}"
+        yield (
+            f"{alert['id']}  {raised} UTC  {text.alert_text(alert)}"
+            + " Accepted." * alert["accepted"]
+        )
     if not alerts:
         yield "No alerts."
 

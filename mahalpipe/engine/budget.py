@@ -3,6 +3,7 @@
 The terms are upper estimates, and `tests/test_memory.py` measures their sums.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mahalpipe.engine.machine import available_bytes
@@ -38,6 +39,8 @@ _UNIT_MATRICES = 6  # a batch's products, and the sums that they join
 _TEXT_BATCHES = 5  # as read, joined, filtered and encoded
 _TEXT_EXPANSION = 4  # of a row group's stored size, once dictionaries are undone
 
+_SORTED_COLUMNS = 24  # orders, averages and verdicts
+_SORTED_COPIES = 3  # of the features: as read, of the row before, and adjusted
 _SAMPLE_COPIES = 3  # while two halves are merged, or blocks of it are refitted
 _SAMPLE_COLUMNS = 5  # besides the features
 
@@ -179,6 +182,13 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
     file_bytes = max((_file_bytes(source, request) for source in sources), default=0)
     reading_bytes = file_bytes + decoding_bytes + fetched_bytes + text_bytes
     return reading_bytes + batch_bytes + tile_bytes + matrix_bytes
+
+
+def sorting_bytes(units: Sequence[FileUnit], reader: Reader) -> int:
+    """To hold these units whole with their verdicts, and put them in time order."""
+    n_columns = _SORTED_COLUMNS + _SORTED_COPIES * (len(reader.features) + len(reader.context))
+    stored_bytes = sum(piece.n_bytes for unit in units for piece in unit.pieces)
+    return stored_bytes + FLOAT_BYTES * n_columns * sum(unit.n_rows for unit in units)
 
 
 def _file_bytes(source: ParquetSource, request: parquet.ReadRequest) -> int:

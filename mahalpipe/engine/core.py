@@ -143,6 +143,10 @@ class Engine:
             self._processes = local.Processes(at_once)
         return self._processes.run(graph, finished)
 
+    def run_one(self, function: Callable[[U], S], item: U, demand: Demand) -> S:
+        """One task, wherever the tasks run."""
+        return self.map_reduce(None, [item], partial(_in_a_list, function), add, demand)[0]
+
     def map_here(self, function: Callable[[U], S], items: Sequence[U]) -> list[S]:
         """For work on data that is already in this process, two at a time: a demand's
         `driver_bytes` must cover it."""

@@ -1,11 +1,14 @@
 """A pass: every batch of a dataset to a summary, and the summaries merged in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.engine import budget
+from mahalpipe.engine.blas import single_threaded_blas
 from mahalpipe.engine.budget import Demand
 from mahalpipe.engine.core import Engine
 from mahalpipe.sources.batches import Batch, Reader
@@ -77,3 +80,19 @@ def tuned(reader: Reader, engine: Engine, n_units: int) -> Reader:
     """A lone unit would leave cores idle, so its columns are decoded side by side."""
     alone = n_units == 1 and engine.in_process and engine.settings.workers != 1
     return reader.with_request(threads=True) if alone else reader
+
+
+@contextmanager
+def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
+    """The items, each made in another thread while the one before is in use."""
+
+    def following() -> Iterator[T]:
+        ahead = pool.submit(fetch, items, None)
+        while (item := ahead.result()) is not None:
+            ahead = pool.submit(fetch, items, None)
+            yield item
+            del item
+
+    fetch: Callable[[Iterator[T], None], T | None] = single_threaded_blas()(next)
+    with ThreadPoolExecutor(1, "mahalpipe") as pool:
+        yield following()

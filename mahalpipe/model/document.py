@@ -4,7 +4,9 @@ import io
 import json
 import zipfile
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +26,9 @@ def model_files(model: FittedModel, name: str = "model.json") -> dict[str, bytes
     """Each file's name and contents, in the order to write them."""
     arrays: Arrays = {}
 
-    def set_apart(array: np.ndarray) -> dict[str, str] | None:
+    def set_apart(array: np.ndarray) -> dict[str, Any] | None:
+        if array.ndim > 1 and not array.size:  # lists would lose its shape
+            return {"empty": list(array.shape)}
         if array.size <= _INLINE_NUMBERS:
             return None
         array_name = f"array{len(arrays)}"
@@ -72,13 +76,17 @@ def load_model(store: Store, path: str) -> FittedModel:
         body = migrate(body, version, model_id, arrays)
         verbatim = body["provenance"]["format_version"] == 1
         body["features"] = [Feature.from_entry(entry, verbatim) for entry in body["features"]]
-        model = rebuilt(FittedModel, body, lambda reference: arrays[reference["array"]])
+        model = rebuilt(FittedModel, body, partial(_array, arrays))
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile) as error:
         raise DataError(
             f"{path} is not a mahalpipe model, or is damaged ({type(error).__name__}: {error}). "
             "A model is what `mahalpipe fit` or `run` writes: name that, or fit again."
         ) from None
     return replace(model, known_id=model_id)
+
+
+def _array(arrays: Arrays, reference: dict[str, Any]) -> np.ndarray:
+    return np.zeros(reference["empty"]) if "empty" in reference else arrays[reference["array"]]
 
 
 def _checksum(model_id: str, body: Document, arrays: Arrays) -> str:

@@ -11,6 +11,7 @@ from mahalpipe.output.folder import OutputFolder
 
 Alert = dict[str, Any]
 ALERTS = "alerts.jsonl"
+ACCEPTED = "accepted.txt"  # the id of an accepted alert on each line
 _OUTBOX = "_state/outbox"
 
 
@@ -26,6 +27,16 @@ def new_alert(
 def recorded(folder: OutputFolder) -> list[Alert]:
     """Oldest first."""
     return _parsed(folder.store.read(folder.at(ALERTS)))
+
+
+def accepted(folder: OutputFolder) -> list[str]:
+    return (folder.store.read(folder.at(ACCEPTED)) or b"").decode(errors="replace").split()
+
+
+def mark_accepted(folder: OutputFolder, ids: Iterable[str]) -> None:
+    lines = "".join(f"{each}\n" for each in dict.fromkeys([*accepted(folder), *ids]))
+    folder.store.write(folder.at(ACCEPTED), lines.encode())
+    folder.store.flush([folder.at(ACCEPTED), folder.path])
 
 
 def files_raising(folder: OutputFolder, alerts: Sequence[Alert]) -> dict[str, bytes]:

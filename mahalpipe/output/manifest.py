@@ -27,6 +27,7 @@ class Entry:
     files: list[str] = field(default_factory=list)  # of its partition folder, that start in it
     places: dict[str, str] = field(default_factory=dict)  # a hash of each file scope's full path
     damaged: bool | None = None  # its file cannot be read whole
+    link: str | None = None  # under `time`: names the states around its rows, and its events
 
     def footer_metadata(self) -> dict[str, str]:
         """Kept in the score file too, so that a lost manifest can be rebuilt."""

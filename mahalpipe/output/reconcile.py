@@ -21,6 +21,18 @@ class Reconciled:
     replaced: list[Entry]  # under `new`: those of the folders and files that are scored again
     warnings: list[str]
 
+    def with_redone(self, redone: Sequence[Entry]) -> "Reconciled":
+        """Once these have been scored, although their own files may not have changed."""
+        keys = {entry.key for entry in redone}
+        scopes = {scope for entry in redone for scope in entry.scopes}
+        return Reconciled(
+            [*(entry for entry in self.due if entry.key not in keys), *redone],
+            {key: entry for key, entry in self.published.items() if key not in keys},
+            [entry for entry in self.history if scopes.isdisjoint(entry.scopes)],
+            self.replaced + [e for e in self.history if e.path and e.scopes.keys() & scopes],
+            self.warnings,
+        )
+
 
 def refuse_removal(existing: Sequence[Entry], files: Sequence[SourceFile]) -> None:
     """For a job that has not set `rescore`. `files` is all that the input has, before `where`

@@ -24,6 +24,7 @@ from mahalpipe.output.reconcile import (
     reconcile,
     refuse_removal,
 )
+from mahalpipe.pipeline.alerting import is_rolling, quarantine
 from mahalpipe.scoring import columns, scorer
 from mahalpipe.scoring.staging import ScoringPlan
 from mahalpipe.sources.batches import Reader
@@ -205,6 +206,8 @@ def make_plan(
     fit_key = None
     if model is None:
         fit = _fit_plan(job, opener, scored)
+        if is_rolling(job):
+            fit = fit.without(quarantine(folder))
         fit_key = fit.key
         model = None if force else _current_model(fit.decision, fit_key, folder, contents)
     else:

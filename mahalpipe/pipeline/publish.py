@@ -12,12 +12,16 @@ from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output import alerts, history
 from mahalpipe.output.arrangement import SUPERSEDED, Arrangement, arrange
-from mahalpipe.output.folder import MANIFEST, OutputFolder
+from mahalpipe.output.folder import MANIFEST, STAGING, OutputFolder
 from mahalpipe.output.manifest import Entry, Manifest
+from mahalpipe.pipeline import findings
 from mahalpipe.pipeline.plan import Due, RunPlan
 from mahalpipe.report import summary as summaries
 from mahalpipe.report.summary import RunSummary
-from mahalpipe.scoring.staging import Outcome
+from mahalpipe.scoring.chain import LINKS, link_files, stored_events
+from mahalpipe.scoring.events import EVENTS, latest, write_events
+from mahalpipe.scoring.units import Outcome
+from mahalpipe.sources.clock import Clock
 from mahalpipe.sources.dataset import file_names
 from mahalpipe.sources.files.footers import OR_SKIP
 
@@ -40,8 +44,14 @@ def publish_run(
     if staged and staged.outcome:
         summary = _commit_scores(plan, model, staged.due, staged.outcome, folder)
     elif summary := _last_summary(plan, model, staged, folder):
-        summary = _finished(summary | {"partitions": [], "alerts": []}, plan, model, folder)
-        folder.store.write(folder.at("summary.json"), _json(summary))
+        summary = summary | {"partitions": [], "alerts": []}
+        raised = _add_silence(summary, plan, folder)
+        summary = _finished(summary, plan, model, folder)
+        if raised:
+            files = {"summary.json": _json(summary)} | alerts.files_raising(folder, raised)
+            folder.commit(plan.contents.manifest, files, [], [])
+        else:
+            folder.store.write(folder.at("summary.json"), _json(summary))
     else:
         summary = _commit_model(plan, model, folder)
     with suppress(OSError):  # the result stands, and the next run tidies again
@@ -84,7 +94,7 @@ def _commit_model(plan: RunPlan, model: FittedModel, folder: OutputFolder) -> Ru
     summary["alerts"] = raised = _bad_file_alerts(plan)
     summary = _finished(summary, plan, model, folder)
     files = model_files(model) | {"summary.json": _json(summary)}
-    names = [*files, *(name for name in manifest.files if name == "report.html")]
+    names = [*files, *(name for name in manifest.files if name in ("report.html", EVENTS))]
     following = Manifest(manifest.entries, names, plan.fit_key_of(model), model.model_id)
     files |= alerts.files_raising(folder, raised)
     folder.commit(following, files, [], [name for name in manifest.files if name not in names])
@@ -100,17 +110,41 @@ def _commit_scores(
     summary["warnings"] += due.scoring.dataset.warnings + due.reconciled.warnings
     summary = summaries.with_scores(summary, job, due.scoring, entries, outcome.tally)
     fresh = [unit for unit in outcome.units if unit.entry.key not in due.reconciled.published]
-    summary = summaries.with_new_work(summary, job, fresh, entries)
+    summary = summaries.with_new_work(summary, fresh, entries)
     files_scored = len({name for unit in outcome.units for name in unit.files_read})
-    summary["alerts"] = raised = summary["alerts"] + _bad_file_alerts(plan)
+    summary["alerts"] = findings.alerts_on(plan, due, fresh) + _bad_file_alerts(plan)
+    raised = _add_silence(summary, plan, folder)
+    names = []
+    if clock := due.scoring.scorer.reader.clock:
+        summary |= _stage_events(entries, clock, folder)
+        moves.append((f"{STAGING}/{EVENTS}", EVENTS))
+        names.append(EVENTS)
+        written = link_files(unit.entry for unit in fresh)
+        folder.store.flush(folder.at(f"_state/{LINKS}/{name}") for name in (*written, ""))
     summary = _finished(summary, plan, model, folder, files_scored)
     files = model_files(model) | _report(plan, model, summary, outcome, entries)
     summary["seconds"] = round(time.time() - plan.started, 3)
     files["summary.json"] = _json(summary)
-    deletions += [name for name in plan.contents.manifest.files if name not in files]
-    following = Manifest(entries, [*files], plan.fit_key_of(model), model.model_id, due.result_key)
+    names += files
+    deletions += [name for name in plan.contents.manifest.files if name not in names]
+    following = Manifest(entries, names, plan.fit_key_of(model), model.model_id, due.result_key)
     folder.commit(following, files | alerts.files_raising(folder, raised), moves, deletions)
     return summary
+
+
+def _stage_events(entries: list[Entry], clock: Clock, folder: OutputFolder) -> RunSummary:
+    links = folder.cache(LINKS)
+    with folder.store.writing(folder.at(f"{STAGING}/{EVENTS}")) as draft:
+        count, leading = write_events(draft, latest(lambda: stored_events(entries, links)), clock)
+    return {"events": count, "leading_events": leading}
+
+
+def _add_silence(summary: RunSummary, plan: RunPlan, folder: OutputFolder) -> list[alerts.Alert]:
+    """Gives all the alerts that the summary then has."""
+    if since := findings.last_input(plan, (folder.summary() or {}).get("last_input")):
+        summary["last_input"] = since
+        summary["alerts"] += findings.silence_alerts(plan, since)
+    return summary["alerts"]
 
 
 def _arrange(
@@ -229,6 +263,11 @@ def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: Outp
         entries = (*staged.due.reconciled.due, *staged.due.reconciled.history)
         if not plan.skipped:  # a skipped file may yet prove to repeat the rows of those that left
             folder.tidy("rows", {entry.key for entry in entries if entry.scopes.keys() <= current})
+    if staged and staged.outcome:
+        entries = (*(unit.entry for unit in staged.outcome.units), *staged.due.reconciled.history)
+        folder.tidy(LINKS, link_files(entries))
+    if plan.fit and model is not plan.model:
+        folder.tidy("baseline", {plan.fit.rows.key})
     if plan.fit and model.provenance.files_read:
         folder.tidy("moments", model.provenance.cache_keys)
     if staged and (plan.fit or plan.job.model.path):

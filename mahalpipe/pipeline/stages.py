@@ -11,6 +11,7 @@ from mahalpipe.job import Job
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output import alerts
 from mahalpipe.output.folder import COMMIT, SUCCESS, OutputFolder
+from mahalpipe.pipeline.alerting import is_rolling
 from mahalpipe.pipeline.failures import explained
 from mahalpipe.pipeline.plan import Mode, RunPlan, make_plan, output_folder
 from mahalpipe.pipeline.publish import Staged, publish_run
@@ -46,7 +47,11 @@ def fit(plan: RunPlan, workspace: Workspace) -> FittedModel:
     if plan.model:
         return plan.model
     assert plan.fit is not None
-    model = fit_model(plan.fit, workspace.engine, workspace.folder.cache("moments", not plan.force))
+    folder = workspace.folder
+    baselines = folder.cache("baseline") if is_rolling(plan.job) else None
+    model = fit_model(
+        plan.fit, workspace.engine, folder.cache("moments", not plan.force), baselines
+    )
     return replace(model, provenance=replace(model.provenance, fit_key=plan.fit_key))
 
 
@@ -70,9 +75,11 @@ def score(plan: RunPlan, model: FittedModel, workspace: Workspace) -> Staged:
     if up_to_date:
         return Staged(due, None)
     demand = plan.scoring_demand(due)
-    return Staged(
-        due, due.scoring.run(workspace.engine, folder, due.reconciled, plan.force, demand)
-    )
+    outcome = due.scoring.run(workspace.engine, folder, due.reconciled, plan.force, demand)
+    if model.spec.time:
+        redone = [unit.entry for unit in outcome.units if unit.files_read]
+        due = replace(due, reconciled=due.reconciled.with_redone(redone))
+    return Staged(due, outcome)
 
 
 def publish(

@@ -12,11 +12,11 @@ from mahalpipe.job import Settings
 from mahalpipe.model.evaluation import evaluation
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import Note, Scores
-from mahalpipe.output.alerts import new_alert
 from mahalpipe.output.manifest import Entry
 from mahalpipe.scoring.scorer import Scorer
-from mahalpipe.scoring.staging import Finished, ScoringPlan
+from mahalpipe.scoring.staging import ScoringPlan
 from mahalpipe.scoring.tally import Tally, farthest
+from mahalpipe.scoring.units import Finished
 from mahalpipe.sources.files.partitions import partition_order
 from mahalpipe.stats.arrays import ratio
 from mahalpipe.version import FORMAT_VERSION
@@ -61,6 +61,10 @@ class RunSummary(TypedDict, total=False):
     worst_groups: list[Facts]
     partitions: list[Facts]
     alerts: list[Facts]
+    last_input: str
+    events: int
+    leading_events: list[Facts]
+    wandering: list[str]
     warnings: list[str]
     files: dict[str, int]
     output: str
@@ -87,6 +91,9 @@ def describe_model(model: FittedModel) -> RunSummary:
         summary["classes"] = dict(zip(strata.names, model.gaussians.count, strict=True))
         summary["method"] = model.spec.method
         summary["evaluation"] = provenance.evaluation
+    if model.adjustment and model.spec.time and model.spec.time.wandering:
+        chosen = np.flatnonzero(model.adjustment.wandering)
+        summary["wandering"] = [model.feature_names[place] for place in chosen]
     if model.mixture:
         summary["clusters"] = int(np.count_nonzero(model.mixture.weight))
     if provenance.svm:
@@ -209,9 +216,9 @@ def _evaluated_on(job: Settings, scoring: ScoringPlan) -> tuple[str, bool]:
 
 
 def with_new_work(
-    summary: RunSummary, job: Settings, fresh: Sequence[Finished], entries: Sequence[Entry]
+    summary: RunSummary, fresh: Sequence[Finished], entries: Sequence[Entry]
 ) -> RunSummary:
-    """The partitions scored in this run, and the alerts on them."""
+    """The partitions scored in this run."""
     leaders: dict[str, list[Facts]] = {}
     for unit in fresh:
         leaders.setdefault(unit.entry.partition, []).extend(unit.leaders)
@@ -222,22 +229,7 @@ def with_new_work(
         total | {"leading_outliers": list(map(_public, farthest(leaders[name], 3)))}
         for name, total in totals.items()
     ]
-    limit = (job.alerts and job.alerts.outlier_rate) or math.inf
-    versions: dict[str, dict[str, str]] = {}
-    for unit in fresh:
-        versions.setdefault(unit.entry.partition, {}).update(unit.entry.scopes)
-    alerts = [
-        new_alert(
-            "outlier_rate",
-            versions[each["partition"]],
-            each["partition"],
-            outlier_rate=each["outlier_rate"],
-            limit=limit,
-        )
-        for each in partitions
-        if (each["outlier_rate"] or 0) > limit
-    ]
-    return summary | {"partitions": partitions, "alerts": alerts}
+    return summary | {"partitions": partitions}
 
 
 def _rate(outliers: int, scored: int) -> float | None:

@@ -79,12 +79,62 @@ def left_out_text(left_out: Facts) -> str:
 
 
 def alert_text(alert: Facts) -> str:
-    if alert["kind"] == "bad_file":
-        return f"A file was skipped: {alert['fault']}"
-    return (
-        f"{percent(alert['outlier_rate'])} of the rows in {alert['partition'] or 'the input'} are "
-        f"outliers, above the limit of {percent(alert['limit'])}."
+    place = alert["partition"] or "the input"
+    match alert["kind"]:
+        case "bad_file":
+            return f"A file was skipped: {alert['fault']}"
+        case "silence":
+            since = alert["since"][:16].replace("T", " ")
+            return f"No new input since {since} UTC, which is longer than {alert['limit']}."
+        case "event":
+            return f"{event_text(alert)}."
+        case "silent_group":
+            finding = f"no rows in {place}"
+        case "dead_sensor":
+            finding = f"next to no readings of {listed(alert['features'])} in {place}"
+        case "frozen_sensor":
+            values = (f"{name} at {number(value)}" for name, value in alert["features"].items())
+            finding = f"frozen throughout {place}: {listed(values)}"
+        case _:
+            finding = (
+                f"{percent(alert['outlier_rate'])} of the rows in {place} are outliers, above the "
+                f"limit of {percent(alert['limit'])}"
+            )
+            if features := alert.get("features"):
+                finding += ": " + listed(f"{name} too {side}" for name, side in features.items())
+            if "start" in alert:
+                finding += f", {span_text(alert)}"
+    owner = series_text(alert)
+    return f"{owner}: {finding}." if owner else f"{finding[0].upper()}{finding[1:]}."
+
+
+def series_text(facts: Facts) -> str:
+    """Such as "pump 7"."""
+    series = facts.get("series") or {}
+    return ", ".join(
+        f"{name} {'(null)' if value is None else value}" for name, value in series.items()
     )
+
+
+def span_text(facts: Facts) -> str:
+    day, _, clock = facts["end"].partition(" ")
+    end = clock if clock and facts["start"].startswith(day) else facts["end"]
+    return (
+        f"at {facts['start']}"
+        if facts["start"] == facts["end"]
+        else f"from {facts['start']} to {end}"
+    )
+
+
+def event_text(event: Facts) -> str:
+    reasons = listed(
+        f"{each['feature']} too "
+        f"{'high' if float(each['value']) > float(each['expected'] or 0) else 'low'} "
+        f"({number(each['value'])}, expected {number(each['expected'])})"
+        for each in telling_reasons(event["reasons"])
+    )
+    rows = counted(event["rows"], "flagged row")
+    return f"{series_text(event) or 'An event'}, {span_text(event)}, {rows}: {reasons}"
 
 
 def telling_reasons(reasons: Sequence[Facts]) -> Sequence[Facts]:
@@ -105,6 +155,8 @@ def model_facts(summary: Facts, rows: int) -> Iterator[tuple[str, str]]:
     yield "Model", f"{summary['model_id']}, {origin}{clusters}"
     if left_out := summary.get("left_out"):
         yield "Left out", left_out_text(left_out)
+    if "wandering" in summary:
+        yield "Wandering", listed(summary["wandering"]) or "no feature"
     if groups := summary.get("groups"):
         yield "Groups", f"{groups['total']:,} by {listed(groups['by'])}"
     if classes := summary.get("classes"):
@@ -134,6 +186,9 @@ def summary_facts(summary: Facts) -> Iterator[tuple[str, str]]:
         if "p_values_reason" in summary:
             yield "", clear_text(summary)
             yield "P-values", law_text(summary)
+        if "events" in summary:
+            largest = (f"; the largest: {event_text(each)}" for each in summary["leading_events"])
+            yield "Events", f"{summary['events']:,}{next(largest, '')}"
     work = f"{files['read_for_fit']:,} read for the fit, {files['scored']:,} scored"
     idle = not (files["read_for_fit"] or files["scored"] or summary.get("partitions"))
     yield (

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pyarrow.parquet as pq
 
 from mahalpipe.model.strata import Stratum
 from mahalpipe.scoring.columns import reasons_column
+from mahalpipe.scoring.states import States
 from mahalpipe.sources.arrow import text_array, to_arrow
 from mahalpipe.sources.clock import Clock
 from mahalpipe.stats import events
@@ -16,6 +19,8 @@ from mahalpipe.stats.arrays import Floats, Ints, Mask
 from mahalpipe.stats.reasons import Reasons
 
 EVENTS = "events.parquet"
+_LEADING = 100
+_SUMMARISED = 20
 _SORTED_ROWS = 100_000
 
 
@@ -38,6 +43,38 @@ class Events:
     def reasons(self) -> Reasons:
         parts = self.table[:, events.REASONS].reshape(-1, events.N_REASONS, 4).transpose(2, 0, 1)
         return Reasons(np.nan_to_num(parts[0]).astype(int), *parts[1:])
+
+    def leading(self, fewest_rows: int, before: States) -> list[dict[str, Any]]:
+        """The largest of those that have grown since `before`, for people."""
+        rows = self.table[:, events.ROWS]
+        earlier = before.of(self.names)[self.series]
+        is_same = earlier[:, events.ID] == self.table[:, events.ID]
+        grown = np.flatnonzero(
+            (rows >= fewest_rows) & ~(is_same & (earlier[:, events.ROWS] == rows))
+        )
+        return self.take(grown[np.argsort(-rows[grown], kind="stable")[:_LEADING]]).described()
+
+    def described(self) -> list[dict[str, Any]]:
+        """`span` has the start and the end as numbers."""
+        reasons = np.stack(self.reasons, axis=2).tolist()
+        return [
+            {
+                "event": int(row[events.ID]),
+                "series": dict(zip(self.clock.series, self.names[series], strict=True)),
+                "start": self.clock.text(row[events.START]),
+                "end": self.clock.text(row[events.END]),
+                "span": [row[events.START], row[events.END]],
+                "rows": int(row[events.ROWS]),
+                "mahalanobis": row[events.PEAK],
+                "p_value": row[events.LEAST_P],
+                "reasons": [
+                    dict(zip(Reasons._fields, [self.features[int(at)], *figures], strict=True))
+                    for at, *figures in own
+                    if figures[0] == figures[0]
+                ],
+            }
+            for row, series, own in zip(self.table.tolist(), self.series, reasons, strict=True)
+        ]
 
     def as_table(self, clock: Clock) -> pa.Table:
         """With the columns of `clock`, which may be later than its own."""
@@ -79,20 +116,33 @@ def latest(parts: Callable[[], Iterable[Events]]) -> Iterator[Events]:
         yield part.take(kept)
 
 
-def write_events(path: str, parts: Iterable[Events], clock: Clock) -> None:
-    """In order of their starts, a long stretch at a time."""
+def write_events(
+    path: str, parts: Iterable[Events], clock: Clock
+) -> tuple[int, list[dict[str, Any]]]:
+    """In order of their starts, a long stretch at a time. Gives their number, and the largest."""
     nothing = np.zeros(0, int)
     empty = Events(clock, [], [], nothing, np.zeros((0, events.WIDTH)), nothing > 0)
-    tables = (part.as_table(clock) for part in parts if len(part.table))
-    first = next(tables, None) or empty.as_table(clock)
-    with pq.ParquetWriter(path, first.schema, write_page_checksum=True) as writer:
-        pending = [first]
-        for table in tables:
-            pending.append(table.cast(first.schema))
+    count = 0
+    largest: list[dict[str, Any]] = []
+    pending: list[pa.Table] = []
+    filled = (part for part in parts if len(part.table))
+    first = list(islice(filled, 1))
+    schema = (*first, empty)[0].as_table(clock).schema
+    with pq.ParquetWriter(path, schema, write_page_checksum=True) as writer:
+        for part in chain(first, filled):
+            count += len(part.table)
+            floor = largest[-1]["rows"] if len(largest) == _SUMMARISED else 0
+            rows = part.table[:, events.ROWS]
+            order = np.lexsort((-part.table[:, events.PEAK], -rows))[:_SUMMARISED]
+            largest += part.take(order[rows[order] >= floor]).described()
+            largest = sorted(largest, key=lambda e: (-e["rows"], -e["mahalanobis"]))[:_SUMMARISED]
+            pending.append(part.as_table(clock).cast(schema))
             if sum(map(len, pending)) > _SORTED_ROWS:
                 writer.write_table(_by_start(pending))
-                pending = [first[:0]]
-        writer.write_table(_by_start(pending))
+                pending = []
+        if pending:
+            writer.write_table(_by_start(pending))
+    return count, largest
 
 
 def _by_start(tables: list[pa.Table]) -> pa.Table:

@@ -35,17 +35,15 @@ class Adjustment:
         the row before each."""
         values = stacked(columns)
         for rows in spans(len(codes), 4096):
-            earlier = None if previous is None else previous[:, rows]
-            values[:, rows] -= self._offsets(context[:, rows], earlier, codes[rows])
+            own = codes[rows]
+            values[:, rows] -= self.of_context(context[:, rows], own)
+            if previous is not None:
+                features, earlier_context = np.split(previous[:, rows], [len(values)])
+                before = features - self.of_context(earlier_context, own)
+                # A series' first reading has not changed.
+                before = np.where(np.isfinite(before), before, values[:, rows])
+                values[:, rows] -= self.persistence[own].T * (before - self.mean[own].T)
         return values
-
-    def _offsets(self, context: Floats, previous: Floats | None, codes: Ints) -> Floats:
-        offsets = self.of_context(context, codes)
-        if previous is not None:
-            features, earlier_context = np.split(previous, [len(offsets)])
-            departure = features - self.of_context(earlier_context, codes) - self.mean[codes].T
-            offsets += self.persistence[codes].T * np.where(np.isfinite(departure), departure, 0.0)
-        return offsets
 
     def of_context(self, context: Floats, codes: Ints) -> Floats:
         """Straight between knots, and beyond the last."""

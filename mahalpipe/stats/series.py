@@ -96,3 +96,12 @@ def _powers(base: float, exponents: Ints) -> Floats:
 def bounded(levels: Floats) -> Floats:
     """Log squared distances, as they enter a moving average."""
     return np.log(np.exp(np.minimum(levels, _CEILING)) + _FLOOR)
+
+
+@np.errstate(all="ignore")
+def chance_of_count(count: Floats, trials: Floats, share: float) -> Floats:
+    """Chernoff's bound on the chance of so many, where `share` of the trials are expected."""
+    found = count / trials
+    divergence = found * np.log(found / share)
+    divergence += np.where(found < 1, (1 - found) * np.log((1 - found) / (1 - share)), 0.0)
+    return np.where(found > share, np.exp(-trials * divergence), 1.0)

@@ -144,3 +144,14 @@ def year_first(text: str) -> datetime | None:
             )
         return datetime.fromisoformat(text)
     return None
+
+
+def period_of(partition: str) -> str:
+    """Those of its folders that count time, or all of them if none seems to."""
+    parts = zip(partition.split("/"), partition_values(partition).items(), strict=False)
+    timely = [
+        part
+        for part, (key, value) in parts
+        if _time_unit(key)[0] is not None or _are_dates({value or ""})
+    ]
+    return "/".join(timely) or partition
