@@ -130,7 +130,8 @@ def test_an_alert_gives_exit_3_and_names_the_partition(site):
     assert result.exit_code == 3
     assert (
         result.output
-        == "Alert: 100.00% of the rows in day=90 are outliers, above the limit of 5.00%.\n"
+        == "Alert: 100.00% of the rows in day=90 are outliers, above the limit of 5.00%: "
+        "y too high.\n"
     )
     assert invoke("run", job).exit_code == 0
 

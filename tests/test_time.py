@@ -102,7 +102,7 @@ def test_a_wandering_feature_is_named_and_judged_by_its_change(site):
     time = {"column": "ts", "wandering": "auto"}
     flags = site.against(arrow(rows[:2000]), arrow(rows[2000:]), time=time)["is_outlier"].to_numpy()
     assert site.summary["wandering"] == ["x"]
-    assert flags[1500] and flags.mean() < 0.02
+    assert flags[1500] and flags.mean() < 0.04  # judged by its level, nearly every row would be
     site.refuses("`time.wandering` names `w`", time={"column": "ts", "wandering": ["w"]})
 
 

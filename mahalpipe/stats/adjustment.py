@@ -132,4 +132,5 @@ def persistence(departures: Floats, earlier: Floats) -> Floats:
     earlier = np.where(np.isfinite(earlier), earlier, 0.0)
     tame = is_tame(earlier)
     slope = ratio((departures * earlier) @ tame, (earlier * earlier) @ tame)
-    return np.clip(slope, -1.0, 1.0)
+    # So near to one, the plain change is as good, and stays so however far the feature drifts.
+    return np.where(slope > 0.98, 1.0, np.maximum(slope, -1.0))
