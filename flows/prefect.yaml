@@ -26,7 +26,7 @@ deployments:
   - <<: *common
     name: nightly
     entrypoint: flows/nightly_monitoring.py:nightly_monitoring
-    parameters: {job: configs/odd_diamonds.yaml}
+    parameters: {job: configs/pumps.yaml}
     schedules: [{cron: "0 2 * * *", timezone: UTC}]
 
   - <<: *common

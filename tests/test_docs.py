@@ -2,12 +2,14 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import get_args
 
+import pyarrow.parquet as pq
 import pytest
 from pydantic import BaseModel
 
@@ -69,13 +71,28 @@ def test_the_example_jobs_run(clone, monkeypatch, text):
     assert mahalpipe.run("job.yaml")["rows"]["scored"] > 0
 
 
-def test_the_readme_shows_the_real_output(clone):
-    def steady(text):
-        """Without what depends on the machine: the id, the time, and notes on slow passes."""
-        return re.sub(r"[0-9a-f]{16}|in [\d.]+ s|(Fitting|Scoring): .*\n", "", text)
+def steady(text):
+    """Without what depends on the machine or the day: ids, the clock, and notes on slow passes."""
+    ids = r"\b[0-9a-f]{16}\b|\b[0-9a-f]{10}  \S+ \S+ UTC"
+    return re.sub(ids + r"|in [\d.]+ s|(Fitting|Scoring): .*\n", "", text)
 
+
+def test_the_readme_shows_the_real_output(clone):
     result = cli("run", "configs/odd_diamonds.yaml")
     assert steady(result.stdout + result.stderr) == steady(blocks(PAGES[0], "text")[0][1])
+
+
+def test_the_monitoring_page_shows_the_real_output(clone):
+    steps = [text for _, text in blocks(ROOT / "docs/monitoring.md", "sh", "text")]
+    assert len(steps) > 6
+    for commands, shown in zip(steps[::2], steps[1::2], strict=True):
+        result = subprocess.run(["bash", "-ec", commands], capture_output=True, text=True)
+        assert (result.returncode, steady(result.stderr + result.stdout)) == (0, steady(shown))
+
+
+def test_the_pump_data_is_what_its_generator_writes(tmp_path):
+    runpy.run_path(ROOT / "data/simulate_pumps.py")["write"](tmp_path)
+    assert pq.read_table(tmp_path).equals(pq.read_table(ROOT / "data/pumps"))
 
 
 def job_keys(section, prefix=""):

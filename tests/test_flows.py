@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 import httpx
-import numpy as np
 import pytest
 import s3fs
+import yaml
 from prefect import flow
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -141,38 +141,25 @@ def test_no_secret_reaches_the_server(server, site):
     assert not any(secret.encode() in contents for contents in stored)
 
 
-def test_nightly_monitoring_scores_what_is_new_and_raises_events(server, site):
+def test_nightly_monitoring_passes_on_each_alert_once_by_machine(server, tmp_path):
     nightly = runpy.run_path(ROOT / "flows/nightly_monitoring.py")["nightly_monitoring"]
-    site.write(gaussian(2000), "day=1/site=o'hare/a.parquet")
-    job = str(
-        site.job_file(
-            name="pumps.yaml",
-            train={"where": "day = 1"},
-            output={"rescore": "new"},
-            alerts={"outlier_rate": 0.05},
-        )
-    )
-    assert nightly(job) == {"alerts": [], "drifted": {}}
-    site.write(gaussian(2000, seed=1) + np.array([0, 4, 0]), "day=2/site=o'hare/a.parquet")
-    found = nightly(job)
-    assert found["drifted"]["day=2/site=o'hare"][0]["features"][0] == "y"
-    [alert] = [e for e in events(server, flows.ALERT_EVENT) if "pumps" in json.dumps(e["resource"])]
-    assert alert["resource"]["prefect.resource.id"] == "mahalpipe.job.pumps"
-    assert alert["payload"]["alerts"] == found["alerts"] != []
-    assert list(events(server, "mahalpipe.drift")[0]["payload"]["partitions"]) == [
-        "day=2/site=o'hare"
-    ]
+    for folder in ("configs", "data/pumps"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    job = str(tmp_path / "configs/pumps.yaml")
+    [(subject, [line])] = nightly(job).items()
+    assert subject == "pumps: 7"
+    assert "pump 7, from 2026-03-12 02:10" in line and "vibration too high" in line
+    [event] = [e for e in events(server, flows.ALERT_EVENT) if "pumps" in json.dumps(e["resource"])]
+    assert event["resource"]["prefect.resource.id"] == "mahalpipe.job.pumps"
+    assert [alert["id"] for alert in event["payload"]["alerts"]] == line.split()[:1]
+    wait_for(lambda: any(log["message"] == f"{subject}\n{line}" for log in records(server, "logs")))
+    assert nightly(job) == {}
 
 
-def test_nightly_monitoring_judges_groups_apart_from_their_mix(server, site):
-    nightly = runpy.run_path(ROOT / "flows/nightly_monitoring.py")["nightly_monitoring"]
-    for day, sizes, shift in [(1, [500, 500], 0), (2, [900, 5], 0), (3, [500, 500], 3)]:
-        pump = np.repeat([0, 1], sizes)
-        rows = gaussian(len(pump), seed=day) + np.outer(pump, [100, shift, 0])
-        site.write(table(rows, pump=pump), f"day={day}/a.parquet")
-    job = site.job_file(group_by="pump", train={"where": "day = 1"}, output={"rescore": "new"})
-    [(partition, [drift])] = nightly(str(job))["drifted"].items()
-    assert (partition, drift["group"], drift["features"][0]) == ("day=3", "1", "y")
+def test_no_two_deployments_share_an_output():
+    deployments = yaml.safe_load((ROOT / "flows/prefect.yaml").read_text())["deployments"]
+    jobs = [mahalpipe.load_job(ROOT / each["parameters"]["job"]) for each in deployments]
+    assert len({job.output.path for job in jobs}) == len(jobs)
 
 
 @pytest.mark.parametrize("name", ["live/model.json", "live"])
@@ -214,6 +201,7 @@ def test_prefect_yaml_runs_on_a_worker_by_its_own_commands(server, tmp_path):
     with started("prefect", *worker, env=environment, cwd=tmp_path):
         assert wait_for(final_states, 200, 0.5) == ["COMPLETED"] * 3
     assert (tmp_path / "out/promoted/cancer.json").exists()
+    assert "vibration" in (tmp_path / "out/pumps/alerts.jsonl").read_text()
 
 
 ALERTING = {"outliers": {"alpha": 0.5}, "alerts": {"outlier_rate": 0.1}}
