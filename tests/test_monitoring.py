@@ -138,3 +138,44 @@ def test_silence_alerts_until_new_input_comes(fleet):
     for _ in range(2):
         assert [each["kind"] for each in fleet.site.run(**fleet.keys)["alerts"]] == ["silence"]
     assert fleet.night() == []
+
+
+def test_a_missed_night_does_not_swallow_a_fault(fleet):
+    fleet.night()
+    fleet.add_day(hot)
+    assert fleet.night(hot) == [("outlier_rate", "7")] * 2
+
+
+def test_an_accepted_change_leaves_the_baseline_as_sensitive_as_it_was(fleet):
+    def hotter(rows, pump):
+        rows.loc[pump, "y"] += 60
+
+    fleet.night()
+    fleet.night(hot)
+    CliRunner().invoke(app, ["accept", str(fleet.site.job_file(**fleet.keys))])
+    assert fleet.night(hot) == []
+    for _ in range(6):
+        assert fleet.night(hotter) == [("outlier_rate", "7")]
+
+
+def test_a_silent_pump_is_remembered_until_that_is_accepted(fleet):
+    fleet.night()
+    for _ in range(6):
+        assert fleet.night(silent) == [("silent_group", "7")]
+    assert fleet.night(hot) == [("outlier_rate", "7")]
+    fleet.night(silent)
+    CliRunner().invoke(app, ["accept", str(fleet.site.job_file(**fleet.keys))])
+    assert fleet.night(silent) == []
+
+
+def test_empty_days_alert_and_the_baseline_outlasts_them(fleet):
+    fleet.night()
+    for _ in range(6):
+        assert len(fleet.night(lambda rows, _: rows.drop(rows.index, inplace=True))) == N_PUMPS
+    assert fleet.night(hot) == [("outlier_rate", "7")]
+
+
+def test_a_dead_context_alerts(fleet):
+    fleet.keys |= {"features": ["y", "z"], "context": "x"}
+    fleet.night()
+    assert fleet.night(dead) == [("dead_sensor", "7")]

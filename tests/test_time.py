@@ -223,3 +223,24 @@ def test_times_in_text_are_read_as_times(site, whole):
     site.refuses("csv.date_format", **keys)
     site.run(input={"csv": {"date_format": "%d/%m/%Y"}}, **keys)
     assert events(site)["start"].tolist() == events(whole)["start"].tolist()
+
+
+@pytest.mark.parametrize("change", ["first expires", "middle expires", "compacted", "overwritten"])
+def test_files_may_leave_a_flat_folder_and_no_event_is_lost(site, whole, change):
+    keys = {"features": None, "model": {"path": str(whole.output)}, "output": {"rescore": "new"}}
+    rows = faulty()
+    paths = [site.write(arrow(rows[300 * n : 300 * n + 300]), f"{n}.parquet") for n in range(3)]
+    site.run(**keys)
+    if change == "overwritten":
+        site.write(arrow(rows[900:]), "1.parquet")
+        site.run(**keys)
+        [kept] = site.output.glob("superseded/_events-*.parquet")
+        assert events(whole)["rows"].max() in pq.read_table(kept)["rows"].to_pylist()
+        return
+    for number in {"first expires": [0], "middle expires": [1], "compacted": [0, 1]}[change]:
+        paths[number].unlink()
+    if change == "compacted":
+        site.write(arrow(rows[:600]), "1b.parquet")
+    site.write(arrow(rows[900:]), "3.parquet")
+    site.run(**keys)
+    assert_as_one_run(site, whole)

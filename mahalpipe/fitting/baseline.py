@@ -8,25 +8,49 @@ import numpy as np
 from mahalpipe.cache import Cache
 from mahalpipe.fitting.survey import Survey
 from mahalpipe.model.strata import Stratum, stratum_name
+from mahalpipe.sources.selection import Held
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    """What a rolling baseline leaves out of its window. A group of None stands for all."""
+
+    rows: dict[str, list[Held]]  # by partition
+    held_groups: frozenset[str | None]  # those with alerts that wait to be accepted
+    starts: dict[str | None, str]  # by group: the period of its last accepted change
+
+
+@dataclass(frozen=True, eq=False)
+class _Memory:
+    """Each group's last survey from before any of its rows were held."""
+
+    survey: Survey
+    starts: list[list[str | None]]  # each group and start that it was made under
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """Each group's last survey from before any of its rows were kept out."""
+    """Keeps the memory, and fills tonight's survey from it."""
 
     cache: Cache
-    held_groups: frozenset[str | None]  # None stands for all
+    exclusions: Exclusions
 
     def completing(self, survey: Survey, key: str, remember: bool = True) -> Survey:
         """With the remembered rows of each held group that has lost most of its own."""
-        earlier = self.cache.get(Survey, key) if self.held_groups else None
+        held_groups = self.exclusions.held_groups
+        starts = [[group, start] for group, start in self.exclusions.starts.items()]
+        memory = self.cache.get(_Memory, key) if held_groups else None
+        earlier = memory.survey if memory else None
+        restarted = {each[0] for each in starts if memory and each not in memory.starts}
         held = {
             stratum: count
             for stratum, count in (_counts(earlier) if earlier else {}).items()
-            if count and self.held_groups & {None, stratum_name(stratum)}
+            if count
+            and held_groups & (names := {None, stratum_name(stratum)})
+            and not restarted & names
         }
         if remember:
-            self.cache.put(key, _spliced(survey, earlier, held))
+            self.cache.put(key, _Memory(_spliced(survey, earlier, held), starts))
         counts = _counts(survey)
         starved = [each for each, count in held.items() if 2 * counts.get(each, 0) < count]
         return _spliced(survey, earlier, starved)

@@ -39,7 +39,7 @@ def fit_model(
 ) -> FittedModel:
     if plan.stated and not plan.reads_rows:
         return _stated_model(plan, plan.stated)
-    baseline = Baseline(baselines, plan.held_groups) if baselines else None
+    baseline = Baseline(baselines, plan.exclusions) if baselines and plan.exclusions else None
     passes = Passes(engine, cache, plan.seed, plan.driver_bytes, plan.sample_gain, baseline)
     surveyed = Training.start(plan.rows, passes, bool(plan.spec.uses_gaps))
     clean = Cleaned.untouched(surveyed)

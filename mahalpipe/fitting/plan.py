@@ -1,6 +1,5 @@
 """All that can be checked and decided about a fit from the columns alone."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +11,7 @@ from mahalpipe.engine import Demand, budget
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.fitting import classifiers
 from mahalpipe.fitting.adjusting import stated_wandering
+from mahalpipe.fitting.baseline import Exclusions
 from mahalpipe.fitting.estimator import Estimator
 from mahalpipe.fitting.estimators import ESTIMATORS
 from mahalpipe.fitting.rows import TrainingRows
@@ -23,7 +23,6 @@ from mahalpipe.model.spec import Feature, FitSpec
 from mahalpipe.sources.arrow import is_number, is_text, value_type
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
-from mahalpipe.sources.selection import Held
 from mahalpipe.sources.units import FileUnit, Unit
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.pairwise import definite_factor
@@ -40,6 +39,7 @@ class FitPlan:
     window: Window | None
     stated: Gaussians | None  # the job's own mean and covariance
     evaluates: bool  # a classifier's accuracy is measured, which takes a pass
+    exclusions: Exclusions | None = None  # of a rolling baseline
 
     @classmethod
     def make(cls, job: Settings, dataset: Dataset[Unit], evaluate: bool = False) -> "FitPlan":
@@ -70,16 +70,9 @@ class FitPlan:
         """Groups whose whole fit rests on the sample need a larger one."""
         return 3 if self.spec.adjusts and self.spec.group_by else 1
 
-    def without(self, quarantine: Mapping[str, list[Held]]) -> "FitPlan":
-        """Leaving out these rows of each partition."""
-        partitions = {unit.partition for unit in self.rows.dataset.units}
-        within = {name: held for name, held in quarantine.items() if name in partitions}
-        return replace(self, rows=self.rows.selecting(quarantine=within))
-
-    @property
-    def held_groups(self) -> frozenset[str | None]:
-        quarantine = self.rows.selector.quarantine
-        return frozenset(each.group for held in quarantine.values() for each in held)
+    def without(self, exclusions: Exclusions) -> "FitPlan":
+        rows = self.rows.selecting(quarantine=exclusions.rows)
+        return replace(self, rows=rows, exclusions=exclusions)
 
     @property
     def reads_rows(self) -> bool:

@@ -86,7 +86,7 @@ class Training:
         if not usable.any():
             raise _no_rows(rows, survey)
         division = rows.selector.division
-        if not usable.all():
+        if not usable.all() and not rows.selector.quarantine:
             names = sorted(stratum_name(survey.strata[code]) for code in np.flatnonzero(~usable))
             warnings = [
                 *warnings,

@@ -11,7 +11,7 @@ from mahalpipe.output.folder import OutputFolder
 
 Alert = dict[str, Any]
 ALERTS = "alerts.jsonl"
-ACCEPTED = "accepted.txt"  # the id of an accepted alert on each line
+ACCEPTED = "accepted.jsonl"
 _OUTBOX = "_state/outbox"
 
 
@@ -29,13 +29,13 @@ def recorded(folder: OutputFolder) -> list[Alert]:
     return _parsed(folder.store.read(folder.at(ALERTS)))
 
 
-def accepted(folder: OutputFolder) -> list[str]:
-    return (folder.store.read(folder.at(ACCEPTED)) or b"").decode(errors="replace").split()
+def accepted(folder: OutputFolder) -> list[Alert]:
+    """Oldest first. One with `new_from` says that its group's baseline starts at that period."""
+    return _parsed(folder.store.read(folder.at(ACCEPTED)))
 
 
-def mark_accepted(folder: OutputFolder, ids: Iterable[str]) -> None:
-    lines = "".join(f"{each}\n" for each in dict.fromkeys([*accepted(folder), *ids]))
-    folder.store.write(folder.at(ACCEPTED), lines.encode())
+def mark_accepted(folder: OutputFolder, alerts: Iterable[Alert]) -> None:
+    folder.store.write(folder.at(ACCEPTED), _lines([*accepted(folder), *alerts]))
     folder.store.flush([folder.at(ACCEPTED), folder.path])
 
 

@@ -42,9 +42,19 @@ def alerts_on(plan: RunPlan, due: Due, fresh: Sequence[Finished]) -> list[Alert]
         if partition not in quiet and (watch := _merged(units))
     ]
     found = [alert for folder in folders for alert in folder.alerts(settings)]
-    if settings.sensors and scorer.model.strata.group_by:
-        unwatched = {e.partition for e in due.scoring.wanted} - {f.partition for f in folders}
-        found += _silent_groups(folders, set(map(period_of, unwatched)))
+    if settings.sensors:
+        # A period is judged only if all of it is new, and it is not a late one.
+        unwatched = {e.partition for e in due.scoring.wanted} - (by_partition.keys() - quiet)
+        known = (partition_order(period_of(e.partition)) for e in plan.contents.manifest.entries)
+        newest = max(known, default=[])
+        periods: dict[str, list[Finished]] = {}
+        for unit in fresh:
+            periods.setdefault(period_of(unit.entry.partition), []).append(unit)
+        for period in sorted(periods.keys() - set(map(period_of, unwatched)) - {""}):
+            if partition_order(period) >= newest:
+                found += _silent_groups(scorer.model, period, periods[period])
+        if "" in periods:
+            found += _silent_groups(scorer.model, "", periods[""])
     return found
 
 
@@ -157,27 +167,34 @@ class _Folder:
         )
         varied = model.gaussians.factor.sd[model.gaussians.entries(watch.codes)] > 0
         varied &= ~np.isin(places, model.provenance.steady or ())
-        dead = usable & (rows >= _FEWEST_READINGS) & (watch.present < _DEAD_BELOW * rows)
-        frozen = varied & (watch.present >= _FEWEST_READINGS) & (watch.low == watch.high)[:, :-1]
-        for kind, marks in (("dead_sensor", dead), ("frozen_sensor", frozen & ~dead)):
+        dead = (rows >= _FEWEST_READINGS) & (watch.present < _DEAD_BELOW * rows)
+        dead[:, : len(names)] &= usable
+        frozen = varied & (watch.present[:, : len(names)] >= _FEWEST_READINGS)
+        frozen &= (watch.low == watch.high)[:, :-1] & ~dead[:, : len(names)]
+        names = names + [feature.name for feature in model.spec.context_features]
+        for kind, marks in (("dead_sensor", dead), ("frozen_sensor", frozen)):
             for at in np.flatnonzero(marks.any(axis=1)).tolist():
-                stuck = {names[each]: watch.low[at, each] for each in np.flatnonzero(marks[at])}
-                yield self._alert(kind, at, features=stuck if kind == "frozen_sensor" else [*stuck])
+                hit = np.flatnonzero(marks[at])
+                features: Any = [names[each] for each in hit]
+                if marks is frozen:
+                    features = dict(zip(features, watch.low[at, hit], strict=True))
+                yield self._alert(kind, at, features=features)
 
 
-def _silent_groups(folders: list[_Folder], incomplete: set[str]) -> Iterator[Alert]:
+def _silent_groups(model: FittedModel, period: str, units: list[Finished]) -> Iterator[Alert]:
     """A group may have its rows in any of the folders of a period."""
-    periods: dict[str, list[_Folder]] = {}
-    for folder in folders:
-        periods.setdefault(period_of(folder.partition), []).append(folder)
-    for period, members in periods.items():
-        strata = members[0].model.strata
-        seen = np.concatenate([each.watch.codes for each in members])
-        silent = np.setdiff1d(np.arange(len(strata)), seen) if period not in incomplete else ()
-        for code in silent:
-            series = dict(zip(strata.group_by, strata.values[code], strict=True))
-            about = period or members[0].versions
-            yield new_alert("silent_group", about, period, strata.name(code), series=series)
+    strata = model.strata
+    about = period or _versions(units)
+    if not strata.group_by:
+        if not any(unit.entry.rows for unit in units):
+            yield new_alert("silent_group", about, period)
+        return
+    silent = model.gaussians.count >= _FEWEST_READINGS
+    for watch in (unit.watch for unit in units if unit.watch):
+        silent[watch.codes] = False
+    for code in np.flatnonzero(silent).tolist():
+        series = dict(zip(strata.group_by, strata.values[code], strict=True))
+        yield new_alert("silent_group", about, period, strata.name(code), series=series)
 
 
 def last_input(plan: RunPlan, noted: str | None) -> str | None:

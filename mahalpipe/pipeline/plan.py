@@ -24,7 +24,7 @@ from mahalpipe.output.reconcile import (
     reconcile,
     refuse_removal,
 )
-from mahalpipe.pipeline.alerting import is_rolling, quarantine
+from mahalpipe.pipeline.alerting import exclusions, is_rolling
 from mahalpipe.scoring import columns, scorer
 from mahalpipe.scoring.staging import ScoringPlan
 from mahalpipe.sources.batches import Reader
@@ -207,7 +207,9 @@ def make_plan(
     if model is None:
         fit = _fit_plan(job, opener, scored)
         if is_rolling(job):
-            fit = fit.without(quarantine(folder))
+            window = {unit.partition for unit in fit.rows.dataset.units}
+            unjudged = window & _unjudged(job, scored, contents)
+            fit = fit.without(exclusions(folder, window, unjudged))
         fit_key = fit.key
         model = None if force else _current_model(fit.decision, fit_key, folder, contents)
     else:
@@ -231,6 +233,14 @@ def make_plan(
     )
     plan.peak_bytes(engine)  # what would stop the scoring pass should stop the run before the fit
     return plan
+
+
+def _unjudged(job: Job, scored: Dataset[FileUnit] | None, contents: Contents) -> set[str]:
+    """The partitions that this run is the first to score, unless it is the first run."""
+    known = {entry.partition for entry in contents.manifest.entries}
+    if not (known and scored and job.training.path == job.input.path):
+        return set()
+    return {unit.partition for unit in scored.units} - known
 
 
 def _saved_model(job: Job, path: str, contents: Contents) -> FittedModel:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import cast
 
-from mahalpipe.encoding import indented, plain
+from mahalpipe.encoding import digest, indented, plain
 from mahalpipe.errors import InputChangedError, JobError, listed
 from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
@@ -112,11 +112,20 @@ def _commit_scores(
     fresh = [unit for unit in outcome.units if unit.entry.key not in due.reconciled.published]
     summary = summaries.with_new_work(summary, fresh, entries)
     files_scored = len({name for unit in outcome.units for name in unit.files_read})
-    summary["alerts"] = findings.alerts_on(plan, due, fresh) + _bad_file_alerts(plan)
+    summary["alerts"] = _untold(findings.alerts_on(plan, due, fresh), folder) + _bad_file_alerts(
+        plan
+    )
     raised = _add_silence(summary, plan, folder)
     names = []
     if clock := due.scoring.scorer.reader.clock:
-        summary |= _stage_events(entries, clock, folder)
+        targets = {target for _, target in moves}
+        if old := [
+            e for e in plan.contents.manifest.entries if f"{SUPERSEDED}/{e.path}" in targets
+        ]:
+            name = f"_events-{digest(old)}.parquet"  # readers of the folder pass over such names
+            _stage_events(old, clock, folder, name)
+            moves.append((f"{STAGING}/{name}", f"{SUPERSEDED}/{name}"))
+        summary |= _stage_events(entries, clock, folder, EVENTS)
         moves.append((f"{STAGING}/{EVENTS}", EVENTS))
         names.append(EVENTS)
         written = link_files(unit.entry for unit in fresh)
@@ -132,9 +141,20 @@ def _commit_scores(
     return summary
 
 
-def _stage_events(entries: list[Entry], clock: Clock, folder: OutputFolder) -> RunSummary:
+def _untold(found: list[alerts.Alert], folder: OutputFolder) -> list[alerts.Alert]:
+    """Without what has been accepted, or an event that its partition has already told of."""
+    if not found:
+        return []
+    told = [each for each in alerts.recorded(folder) if each["kind"] == "event"]
+    ids = {alert["id"] for alert in (*told, *alerts.accepted(folder))}
+    return [alert for alert in found if alert["id"] not in ids]
+
+
+def _stage_events(
+    entries: list[Entry], clock: Clock, folder: OutputFolder, name: str
+) -> RunSummary:
     links = folder.cache(LINKS)
-    with folder.store.writing(folder.at(f"{STAGING}/{EVENTS}")) as draft:
+    with folder.store.writing(folder.at(f"{STAGING}/{name}")) as draft:
         count, leading = write_events(draft, latest(lambda: stored_events(entries, links)), clock)
     return {"events": count, "leading_events": leading}
 

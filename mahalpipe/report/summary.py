@@ -268,7 +268,8 @@ def _warnings(job: Settings, scorer: Scorer, tally: Tally, summary: RunSummary) 
             if model.decision.missing == "partial"
             else " `outliers.missing: partial` scores what they have."
         )
-        yield f"Rows not scored because they lack a feature: {missing:,}.{advice}"
+        lacking = "a feature" + " or their context" * bool(model.spec.context)
+        yield f"Rows not scored because they lack {lacking}: {missing:,}.{advice}"
     if unknown := notes.get("unknown_group"):
         yield f"Rows not scored because the model has not seen their group: {unknown:,}."
     if model.strata.group_by and len(tally.notes.values):

@@ -51,6 +51,13 @@ def stored_events(entries: Sequence[Entry], links: Cache) -> Iterator[Events]:
     return filter(None, found)
 
 
+class _Expired(NamedTuple):
+    """History whose input has gone, and the states that it left."""
+
+    name: str
+    after: States
+
+
 class _Step(NamedTuple):
     """Units to score as one stretch of time: one that is in order, or a folder that is not."""
 
@@ -85,32 +92,47 @@ class Chain:
         outcome = Outcome([], Tally.empty())
         self.engine.progress.start("Scoring", sum(work.unit.n_rows for work in works))
         for partition in sorted(folders | gone, key=partition_order):
-            links = filter(None, map(self._link, gone.get(partition, ())))
-            for link in sorted(
-                links, key=lambda each: each.after.table[:, LAST_TIME].max(initial=0)
-            ):
-                states = states.then(link.after)
-            if partition in folders:
-                parts, states = self._folder(folders[partition], states)
-                outcome = reduce(Outcome.merge, parts, outcome)
+            expired = [
+                _Expired(min(entry.scopes, default=""), link.after)
+                for entry in gone.get(partition, ())
+                if (link := self._link(entry))
+            ]
+            expired.sort(key=lambda each: each.after.table[:, LAST_TIME].max(initial=0))
+            parts, states = self._folder(folders.get(partition, []), states, expired)
+            outcome = reduce(Outcome.merge, parts, outcome)
         self.engine.progress.finish()
         return outcome
 
-    def _folder(self, works: list[Work], start: States) -> tuple[list[Outcome], States]:
-        if kept := self._kept(works, start):
-            return kept
-        try:
-            return self._in_order(works, start)
-        except OutOfOrderError as error:
-            if error.time < start.of([error.series])[0, LAST_TIME]:
-                raise DataError(str(error)) from None
-        self._require_memory(works)
-        return self._scored(_Step(works, start, _signature(works)))
+    def _folder(
+        self, works: list[Work], start: States, expired: list[_Expired]
+    ) -> tuple[list[Outcome], States]:
+        """An expired file leads up to those after it, unless they turn out to overlap it."""
+        is_sorted = True
+        while True:
+            states = reduce(States.then, (each.after for each in expired), start)
+            if kept := self._kept(works, states):
+                return kept
+            try:
+                if is_sorted:
+                    return self._in_order(works, start, expired)
+                self._require_memory(works)
+                return self._scored(_Step(works, states, _signature(works)))
+            except OutOfOrderError as error:
+                if error.precedes(start):
+                    raise DataError(str(error)) from None
+                earlier = [each for each in expired if not error.precedes(each.after)]
+                is_sorted &= len(earlier) < len(expired)
+                expired = earlier
 
-    def _in_order(self, works: list[Work], states: States) -> tuple[list[Outcome], States]:
+    def _in_order(
+        self, works: list[Work], states: States, expired: list[_Expired]
+    ) -> tuple[list[Outcome], States]:
         outcomes = []
         for block in _by_scope(works):
-            kept = self._kept(block, states) if len(block) < len(works) else None
+            name = min(block[0].entry.scopes)
+            states = reduce(States.then, (e.after for e in expired if e.name < name), states)
+            expired = [each for each in expired if each.name >= name]
+            kept = self._kept(block, states)
             if kept:
                 outcomes += kept[0]
                 states = kept[1]
@@ -135,7 +157,7 @@ class Chain:
             if not earlier:
                 return None
             entries |= {entry.key: entry for entry in earlier}
-        model_id = works[0].entry.model_id
+        model_id = self.scorer.tallier.scorer.model.model_id
         for entry in (entry for entry in entries.values() if entry.link):
             link = self._link(entry)
             if not (

@@ -20,6 +20,7 @@ from mahalpipe.stats.reasons import Reasons
 
 EVENTS = "events.parquet"
 _LEADING = 100
+_TAIL_ROWS = 15
 _SUMMARISED = 20
 _SORTED_ROWS = 100_000
 
@@ -49,8 +50,12 @@ class Events:
         rows = self.table[:, events.ROWS]
         earlier = before.of(self.names)[self.series]
         is_same = earlier[:, events.ID] == self.table[:, events.ID]
+        told = np.where(
+            is_same & (earlier[:, events.ROWS] >= fewest_rows), earlier[:, events.ROWS], 0
+        )
+        # An event that is over still gains a few rows, while its average comes down.
         grown = np.flatnonzero(
-            (rows >= fewest_rows) & ~(is_same & (earlier[:, events.ROWS] == rows))
+            rows - told >= np.where(told, max(fewest_rows, _TAIL_ROWS), fewest_rows)
         )
         return self.take(grown[np.argsort(-rows[grown], kind="stable")[:_LEADING]]).described()
 
@@ -65,6 +70,7 @@ class Events:
                 "end": self.clock.text(row[events.END]),
                 "span": [row[events.START], row[events.END]],
                 "rows": int(row[events.ROWS]),
+                "open": is_open,
                 "mahalanobis": row[events.PEAK],
                 "p_value": row[events.LEAST_P],
                 "reasons": [
@@ -73,7 +79,9 @@ class Events:
                     if figures[0] == figures[0]
                 ],
             }
-            for row, series, own in zip(self.table.tolist(), self.series, reasons, strict=True)
+            for row, series, own, is_open in zip(
+                self.table.tolist(), self.series, reasons, self.is_open.tolist(), strict=True
+            )
         ]
 
     def as_table(self, clock: Clock) -> pa.Table:

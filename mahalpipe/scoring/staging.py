@@ -48,7 +48,7 @@ class ScoringPlan:
         schema = pa.schema(fields, {"model_id": model.model_id})
         layout = (job.output.rows, [(field.name, str(field.type)) for field in fields])
         reading = (scorer.label, scorer.reader.fingerprint, job.input.csv)
-        settings_key = digest(model.decision, layout, reading)
+        settings_key = digest(model.decision, layout, reading, *filter(None, [model.spec.time]))
         slack = scorer.model.gaussians.slack if model.gaussians.constraints else None
         # A cutoff that spans the whole input ties each unit's scores to every other unit.
         spanning = [unit.key for unit in dataset.units if model.decision.spans_input]

@@ -35,6 +35,9 @@ class OutOfOrderError(DataError):
     def __str__(self) -> str:
         return str(self.args[0])
 
+    def precedes(self, states: States) -> bool:
+        return bool(self.time < states.of([self.series])[0, LAST_TIME])
+
 
 class Prepared(NamedTuple):
     """A batch, with all that can be found without the rows before it."""

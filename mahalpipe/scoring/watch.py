@@ -20,7 +20,7 @@ class Watch:
 
     codes: Ints
     counts: Floats  # (n, 3): rows, scored rows and outliers
-    present: Floats  # (n, n_features): rows with a reading
+    present: Floats  # (n, n_features + n_context): rows with a reading
     pull: Floats  # (n, n_features): how often it leads an outlier's reasons; negative if too low
     low: Floats  # (n, n_features + 1): the least reading, and the time of the first outlier
     high: Floats
@@ -45,13 +45,14 @@ class Watch:
         counts = np.column_stack(
             [counted(None), counted(scores.scored), counted(verdict.is_outlier)]
         )
-        present = np.column_stack([counted(np.isfinite(each)) for each in verdict.as_read])
+        readings = [*verdict.as_read, *batch.context]
+        present = np.column_stack([counted(np.isfinite(each)) for each in readings])
 
         flagged = np.flatnonzero(verdict.is_outlier)
         order = Order.of(codes[flagged], -verdict.distance[flagged])
         rows = flagged[order.rows[order.depths < _EXPLAINED_ROWS]]
         reasons = verdict.reasons(rows)
-        pull = np.zeros(present.shape)
+        pull = np.zeros((len(present), len(verdict.columns)))
         signs = np.nan_to_num(np.sign(reasons.value - reasons.expected)[:, 0])
         np.add.at(pull, (codes[rows], reasons.feature[:, 0]), signs * counts[codes[rows], 2])
         seen = np.flatnonzero(counts[:-1, 0])
