@@ -64,6 +64,13 @@ def hostile(site):
     }
 
 
+def hostile_over_time(site):
+    rows = gaussian(2000, 2)
+    rows[1500:1550, 0] += 9
+    site.write(table(rows, [HOSTILE, "y"], **{f"t{HOSTILE}": range(2000), "g": [HOSTILE] * 2000}))
+    return {"features": [HOSTILE, "y"], "group_by": "g", "time": f"t{HOSTILE}"}
+
+
 def simple(data, **keys):
     return lambda site: site.write(data()) and keys
 
@@ -77,6 +84,7 @@ AWKWARD = {
     "infinite distances": infinite,
     "chinese": chinese,
     "hostile": hostile,
+    "hostile over time": hostile_over_time,
 }
 
 
@@ -133,7 +141,8 @@ def test_a_browser_renders_it_with_no_error_and_no_request(tmp_path):
         tab.on("console", problems.append)
         tab.on("pageerror", problems.append)
         tab.on("request", lambda request: requests.append(request.url))
-        for case, shown in {"chinese": "温度", "hostile": HOSTILE[:20]}.items():
+        cases = {"chinese": "温度", "hostile": HOSTILE[:20], "hostile over time": "event 1"}
+        for case, shown in cases.items():
             address = report(Site(tmp_path / case), case).as_uri()
             tab.goto(address)
             assert (problems, requests) == ([], [address])

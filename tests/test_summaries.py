@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,8 +20,12 @@ from mahalpipe.engine.passes import Mergeable, Parts
 from mahalpipe.fitting.estimators.shrinkage import _Sums
 from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.survey import StrataLimit, Survey
+from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.tally import SAMPLE_ROWS, Tally, farthest
+from mahalpipe.scoring.timeline import Timeline
+from mahalpipe.scoring.traces import Trace, largest, traces_of
 from mahalpipe.scoring.units import Finished, Outcome
+from mahalpipe.sources.clock import Clock
 from mahalpipe.stats import svm
 from mahalpipe.stats.counts import Counts
 from mahalpipe.stats.moments import Moments
@@ -55,6 +60,36 @@ def survey(at):
     )
 
 
+TIMES = np.cumsum(DRAWS**8) * 1e3 - 4e3  # uneven, and either side of zero
+MODEL = SimpleNamespace(
+    decision=SimpleNamespace(rule="alpha", limit=0.01),
+    mixture=None,
+    gaussians=mahalpipe.fit(ROWS).fitted.gaussians,
+)
+
+
+def over_time(at):
+    """Every row is flagged, so that a trace's margins do not depend on the cuts."""
+    if not len(at):
+        return None, None
+    clock = Clock("t", ("pump",), "float", None, None)
+    series = ([(str(code),) for code in range(4)], CODES[at])
+    batch = SimpleNamespace(reader=SimpleNamespace(clock=clock), times=TIMES[at], series=series)
+    verdict = Verdict(
+        MODEL,
+        ROWS[at].T,
+        SimpleNamespace(codes=0 * at),
+        at >= 0,
+        distance=ROWS[at, 0],
+        p_value=DRAWS[at],
+        is_outlier=at >= 0,
+        scored=None,
+        event=CODES[at],
+    )
+    flagged = np.arange(len(at))
+    return Timeline.of(batch, verdict, flagged), largest(traces_of(batch, verdict, flagged, []))
+
+
 def tally(at):
     counts = Counts.of(CODES[at])
     # Enough points that the sample overflows.
@@ -66,6 +101,7 @@ def tally(at):
         PValueCounts.from_p_values(0.3, DRAWS[at], 3),
         np.tile(priorities, (6, 1)),
         leaders,
+        *over_time(at),
     )
 
 
@@ -114,7 +150,8 @@ def test_every_class_that_merges_is_under_these_laws():
     members = (inspect.getmembers(importlib.import_module(name), inspect.isclass) for name in names)
     ours = {kind for found in members for _, kind in found if "mahalpipe" in kind.__module__}
     merging = {kind for kind in ours if "merge" in vars(kind) and "__call__" not in vars(kind)}
-    assert merging - {Mergeable, StrataLimit} == set(SUMMARIES)
+    within_tally = {Timeline, Trace}
+    assert merging - {Mergeable, StrataLimit} == set(SUMMARIES) | within_tally
 
 
 @pytest.mark.parametrize("kind", SUMMARIES, ids=lambda kind: kind.__name__)

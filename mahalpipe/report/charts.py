@@ -56,6 +56,7 @@ class Chart:
     height: int = 340
     layers: list[Layer] = field(default_factory=list)
     legend: list[tuple[str, str]] = field(default_factory=list)  # colour and name
+    marks: list[tuple[float, str]] = field(default_factory=list)  # above the plot: x and text
     left = 64  # margins
     top = 12
     right = 16
@@ -63,7 +64,8 @@ class Chart:
 
     def __post_init__(self) -> None:
         self.x_ticks = [(float(self.x(at)), text) for at, text in _ticks(self.x_span)]
-        self.y_ticks = [(float(self.y(at)), text) for at, text in _ticks(self.y_span)]
+        n_steps = 6 if self.height > 200 else 4
+        self.y_ticks = [(float(self.y(at)), text) for at, text in _ticks(self.y_span, n_steps)]
 
     def x(self, values: Floats | float) -> Any:
         """Values beyond the span land on its edge."""
@@ -95,8 +97,8 @@ class Chart:
         self.layers.append(Layer("fill", colour, path, opacity))
 
 
-def _ticks(span: Span) -> list[tuple[float, str]]:
-    rough = (span[1] - span[0]) / 6
+def _ticks(span: Span, n_steps: int = 6) -> list[tuple[float, str]]:
+    rough = (span[1] - span[0]) / n_steps
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     values = [step * k for k in range(math.ceil(span[0] / step), math.floor(span[1] / step) + 1)]

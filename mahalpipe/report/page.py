@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from mahalpipe.job import Job
 from mahalpipe.model.fitted import FittedModel
-from mahalpipe.report import charts, class_figures, outlier_figures, text
+from mahalpipe.report import charts, class_figures, outlier_figures, text, time_figures
 from mahalpipe.scoring.plane import Plane
 from mahalpipe.scoring.tally import Tally
 from mahalpipe.stats.selection import leading
@@ -75,6 +75,7 @@ def _figures(
             partitions, job.alerts.outlier_rate if job.alerts else None
         ),
         "correlations": outlier_figures.correlations(model),
+        "time": time_figures.over_time(model, summary, tally),
         "classes": None,
     }
     if model.strata.label:

@@ -11,6 +11,8 @@ from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.plane import Plane
 from mahalpipe.scoring.scorer import NO_LABEL, Scorer
 from mahalpipe.scoring.tally import DISTANCE_BITS, LEADERS, SAMPLE_ROWS, Tally
+from mahalpipe.scoring.timeline import Timeline
+from mahalpipe.scoring.traces import traces_of
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.roles import looks_like_id
 from mahalpipe.stats import sampling
@@ -58,6 +60,7 @@ class Tallier:
         # Only a row that beats the leaders so far is worth describing.
         floor = tally.leaders[-1]["mahalanobis"] if len(tally.leaders) == LEADERS else -1
         contenders = outliers[verdict.distance[outliers] > floor]
+        is_timed = verdict.event is not None and len(batch) > 0
         return tally.merge(
             Tally(
                 Counts.of(scores.notes),
@@ -70,6 +73,8 @@ class Tallier:
                 self._describe(
                     batch, verdict, contenders[leading(verdict.distance[contenders], LEADERS)]
                 ),
+                Timeline.of(batch, verdict, outliers) if is_timed else None,
+                traces_of(batch, verdict, outliers, tally.traces or []) if is_timed else None,
             )
         )
 

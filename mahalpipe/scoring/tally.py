@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mahalpipe.engine import passes
+from mahalpipe.scoring.timeline import Timeline
+from mahalpipe.scoring.traces import Trace, largest
 from mahalpipe.stats.arrays import Floats
 from mahalpipe.stats.counts import Counts
 from mahalpipe.stats.reference import CLEAR_RATE
@@ -29,6 +32,8 @@ class Tally:
     small_p_values: PValueCounts
     sample: Floats  # (6, n_rows): the rows of least priority
     leaders: list[dict[str, Any]]  # the farthest outliers, farthest first
+    timeline: Timeline | None = None  # under `time`
+    traces: list[Trace] | None = None  # of the largest events, largest first
 
     @classmethod
     def empty(cls) -> "Tally":
@@ -50,6 +55,8 @@ class Tally:
             self.small_p_values.merge(later.small_p_values),
             sample,
             farthest(self.leaders + later.leaders, LEADERS),
+            passes.merge(self.timeline, later.timeline),
+            largest([*(self.traces or ()), *(later.traces or ())]) or None,
         )
 
 
