@@ -120,7 +120,10 @@ AWKWARD = {
     "extremes": (changed("y", lambda y: np.where(y > y.max() - 1, 1e300, y)), {}),
     "gaps": (changed("x", lambda x: x * np.nan), {"outliers": {"missing": "partial"}}),
     "nothing scored": (changed("x", lambda x: x * np.nan), {"outliers": {"missing": "skip"}}),
-    "a mixture": (fleet(400, fault=range(40, 60)), {"model": {"clusters": 2}}),
+    "a mixture": (
+        fleet(400, fault=range(40, 60)),
+        {"model": {"estimator": "mixture", "clusters": 2}},
+    ),
     "no event": (fleet(50), {"outliers": {"distance": 50}}),
     "markup": (changed("pump", lambda pump: [f"{MARKUP}{each}" for each in pump]), {}),
 }

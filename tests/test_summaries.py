@@ -25,6 +25,7 @@ from mahalpipe.scoring.tally import SAMPLE_ROWS, Tally, farthest
 from mahalpipe.scoring.timeline import Timeline
 from mahalpipe.scoring.traces import Trace, largest, traces_of
 from mahalpipe.scoring.units import Finished, Outcome
+from mahalpipe.scoring.watch import Watch
 from mahalpipe.sources.clock import Clock
 from mahalpipe.stats import svm
 from mahalpipe.stats.counts import Counts
@@ -105,6 +106,16 @@ def tally(at):
     )
 
 
+def watch(at):
+    codes = np.unique(CODES[at])
+    own = [ROWS[at][CODES[at] == code] for code in codes]
+    sums, low, high = (
+        np.reshape([combine(rows, axis=0) for rows in own], (-1, 3))
+        for combine in (np.sum, np.min, np.max)
+    )
+    return Watch(codes, sums, sums, sums, low, high, [{"event": row} for row in at])
+
+
 def reading(at):
     examples = svm.Examples(np.vstack([ROWS[at].T - 10, np.ones(len(at))]), CODES[at], DRAWS[at])
     probes = svm.Probes(4, np.array([[0, 1], [1, 3]]), np.ones((2, 4)), np.full((2, 2), 0.5))
@@ -121,6 +132,7 @@ SUMMARIES = {
     Survey: survey,
     Tally: tally,
     Outcome: lambda at: Outcome([Finished(row, [], []) for row in at], tally(at)),
+    Watch: watch,
     svm.Reading: reading,
     _Sums: lambda at: _Sums(ROWS[at].sum(axis=0)),
 }
