@@ -23,7 +23,7 @@ from mahalpipe.stats.arrays import (
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.marginal import partial_distance
 from mahalpipe.stats.mixture import Mixture
-from mahalpipe.stats.reasons import Reasons, explained, ranked
+from mahalpipe.stats.reasons import explained
 
 
 def score_rows(
@@ -119,18 +119,21 @@ def under_mixture(mixture: Mixture | None, columns: Columns, scores: Scores) -> 
 
 
 @np.errstate(all="ignore")
-def reasons_of(model: FittedModel, columns: Columns, scores: Scores, rows: Ints) -> Reasons:
-    values = stacked(select(columns, rows))
+def explain_rows(
+    model: FittedModel, values: Floats, scores: Scores, rows: Ints
+) -> tuple[Floats, Floats]:
+    """For the `values` of these rows, (n_rows, n_features): the root of each feature's share, and
+    its expected value."""
     codes = scores.codes[rows]
     if (mixture := model.mixture) is None:
-        return ranked(values, *explained(model.gaussians, values, codes))
+        return explained(model.gaussians, values, codes)
     clusters = mixture.explaining(mixture.place(values, codes), codes)
     root, expected = mixture.explain(values, codes, clusters)
     if scores.broken is not None and (broken := scores.broken[rows]).any():
         root[broken], expected[broken] = explained(
             model.gaussians, values[:, broken], codes[broken]
         )
-    return ranked(values, root, expected)
+    return root, expected
 
 
 def without_no_data(model: FittedModel, columns: Columns) -> Columns:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mahalpipe.model.distances import nearest_other_class, reasons_of
+from mahalpipe.model.distances import explain_rows, nearest_other_class
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.scores import FIRST_UNSCORED, Note, Scores
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, select, stacked
-from mahalpipe.stats.reasons import Reasons
+from mahalpipe.stats.reasons import Reasons, ranked
 
 _TRIED_ELSEWHERE_BELOW = 0.05
 
@@ -31,13 +31,19 @@ class Measured:
     def as_read(self) -> Columns:
         return self.columns if self.readings is None else self.readings
 
-    def reasons(self, rows: Ints) -> Reasons:
-        """In the features' own terms."""
-        found = reasons_of(self.model, self.columns, self.scores, rows)
+    @np.errstate(all="ignore")
+    def explain(self, rows: Ints) -> tuple[Floats, Floats, Floats]:
+        """The values as read (n_features, n_rows), and (n_rows, n_features) the root of each one's
+        share and its expected value."""
+        values = stacked(select(self.columns, rows))
+        root, expected = explain_rows(self.model, values, self.scores, rows)
         if self.readings is None:
-            return found
-        value = np.take_along_axis(stacked(select(self.readings, rows)).T, found.feature, axis=1)
-        return found._replace(value=value, expected=found.expected + (value - found.value))
+            return values, root, expected
+        as_read = stacked(select(self.readings, rows))
+        return as_read, root, expected + (as_read - values).T
+
+    def reasons(self, rows: Ints) -> Reasons:
+        return ranked(*self.explain(rows))
 
     @np.errstate(all="ignore")
     def p_values(self, log: bool = False) -> Floats:

@@ -8,8 +8,7 @@ import numpy as np
 from mahalpipe.model.strata import Stratum
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.sources.batches import Batch
-from mahalpipe.stats.arrays import Floats, Ints, select, stacked
-from mahalpipe.stats.reasons import explained
+from mahalpipe.stats.arrays import Floats, Ints
 from mahalpipe.stats.time_bins import TimeBins
 
 TRACES = 8
@@ -128,17 +127,8 @@ def _telling(readings: Floats, points: Floats) -> Ints:
     return np.sort(np.argsort(-shares, kind="stable")[:_FEATURES])
 
 
-@np.errstate(all="ignore")
 def _readings(verdict: Verdict, rows: Ints) -> Floats:
-    """As `Verdict.reasons`, but for every feature."""
-    values = stacked(select(verdict.columns, rows))
-    codes = verdict.scores.codes[rows]
-    if mixture := verdict.model.mixture:
-        clusters = mixture.explaining(mixture.place(values, codes), codes)
-        root, expected = mixture.explain(values, codes, clusters)
-    else:
-        root, expected = explained(verdict.model.gaussians, values, codes)
-    as_read = stacked(select(verdict.as_read, rows))
-    shares = np.minimum(root.T, 1e150) ** 2
-    readings = np.stack([as_read, expected.T + (as_read - values), shares], axis=1)
+    """Each feature's value, expected value and share."""
+    values, root, expected = verdict.explain(rows)
+    readings = np.stack([values, expected.T, np.minimum(root.T, 1e150) ** 2], axis=1)
     return np.where(np.isfinite(values)[:, None], readings, np.nan)
