@@ -7,16 +7,19 @@ from contextlib import ExitStack
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from mahalpipe.api.frames import to_polars
 from mahalpipe.cache import Cache
 from mahalpipe.engine import Engine
-from mahalpipe.errors import JobError
+from mahalpipe.errors import JobError, warn_of
 from mahalpipe.job import Settings, Source, settings_from
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.pipeline.failures import explained
 from mahalpipe.sources.bad_files import without_bad_files
 from mahalpipe.sources.copies import Copies, csv_needs
 from mahalpipe.sources.dataset import Dataset
+from mahalpipe.sources.memory import kind_of
 from mahalpipe.sources.open import Opener, is_path
+from mahalpipe.sources.pivot.columns import after_pivot
 from mahalpipe.sources.units import Unit
 from mahalpipe.storage import Store
 
@@ -56,6 +59,19 @@ def settings_for(data: Any, sections: Mapping[str, Any]) -> Settings:
     if unusable:
         raise JobError(f"`{min(unusable)}` applies to jobs that write files. Use `mahalpipe.run`.")
     return settings
+
+
+def wide_input(data: Any, job: Settings, saved: FittedModel) -> tuple[Any, Settings]:
+    """A long table as the wide one that its scores join, in the same library, and the job for
+    that. Anything else is returned as it is."""
+    if is_path(data) or not job.input.pivot:
+        return data, job
+    copies = Copies(Engine(job.engine), Cache(Store(), ""), csv_needs(job, saved))
+    wide, warnings = Opener(copies).wide_table(data, job.input, "input")
+    warn_of(warnings)
+    if kind_of(data) != "pyarrow":
+        wide = wide.to_pandas() if kind_of(data) == "pandas" else to_polars(wide)
+    return wide, job.model_copy(update={"input": after_pivot(job.input)})
 
 
 def with_dataset(

@@ -29,7 +29,7 @@ outliers:
 model:
   estimator: auto        # {advice}
 
-# group_by: [machine]    # one model per group
+{time}# group_by: [{machine}]    # one model per group
 # classify: {{label: {label}, holdout: 0.2}}
 
 output:
@@ -73,6 +73,8 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
         path=_quoted(path),
         stated="\n".join(_reading_keys(found)),
         features="\n".join(features),
+        time=f"# time: {_quoted(found.time)}    # {found.reasons['time']}\n" if found.time else "",
+        machine=_quoted(found.machine or "machine"),
         label=_quoted(next(labels, "state")),
         output=_quoted(_output_for(job.input, path).as_posix()),
         prefix="\n  prefix: new_" * bool(taken),
@@ -88,6 +90,13 @@ def _reading_keys(found: Findings) -> Iterator[str]:
         spelled = (t if re.fullmatch(r"-?[1-9][\d.]*", t) else _quoted(t) for t in texts)
         return f"[{', '.join(spelled)}]"
 
+    if pivot := found.pivot:
+        yield f"  pivot:{why('pivot')}"
+        yield f"    names: {_quoted(pivot.names)}"
+        yield f"    values: {_quoted(pivot.values)}"
+        yield f"    index: [{', '.join(map(_quoted, pivot.index))}]"
+        if pivot.every:
+            yield f"    every: {pivot.every}{why('every')}"
     if found.csv:
         yield "  csv:"
     for key, value in found.csv.items():

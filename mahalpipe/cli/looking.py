@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from mahalpipe.cache import Cache
+from mahalpipe.cli import shapes
 from mahalpipe.engine import Engine
 from mahalpipe.errors import DataError
 from mahalpipe.job import Settings, Source
-from mahalpipe.job.schema import Csv
+from mahalpipe.job.schema import Csv, Pivot
 from mahalpipe.scoring.columns import SCORE_COLUMNS
 from mahalpipe.sources import roles
 from mahalpipe.sources.arrow import is_text
@@ -25,12 +26,14 @@ from mahalpipe.sources.files.listing import SourceFile, list_files
 from mahalpipe.sources.files.parquet import ReadRequest
 from mahalpipe.sources.null_codes import is_code
 from mahalpipe.sources.open import Opener
+from mahalpipe.sources.pivot.widening import RepeatedReadingsError
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats
 from mahalpipe.stats.no_data import no_data_codes
 from mahalpipe.storage import Store
 
 _FILES_TRIED = 20
+_READ_WHOLE_BYTES = 1 << 28  # long rows may be sorted by tag, and then the first show only one
 
 
 @dataclass
@@ -42,9 +45,16 @@ class Findings:
     reasons: dict[str, str] = field(default_factory=dict)  # by key: why it was set
     columns: dict[str, str] = field(default_factory=dict)  # why each is no feature, or ""
     samples: dict[str, Floats] = field(default_factory=dict)  # of the features
+    pivot: Pivot | None = None
+    time: str | None = None
+    machine: str | None = None
 
     def applied_to(self, source: Source) -> Source:
-        stated = {"csv": Csv(**self.csv), "null_values": self.null_values or None}
+        stated = {
+            "csv": Csv(**self.csv),
+            "null_values": self.null_values or None,
+            "pivot": self.pivot,
+        }
         return source.model_copy(update=stated)
 
     def codes_of(self, name: str) -> list[str]:
@@ -72,11 +82,62 @@ def look_at(job: Settings) -> Findings:
             _state_separator(texts, needs(found.applied_to(source)), found)
         cache = Cache(Store(), scratch)
         opener = Opener(Copies(engine, cache, needs, previews=cache))
-        dataset = opener.open_files(found.applied_to(source), "input")
-        _find_features(dataset, job, found)
+        dataset: Dataset[Unit] = opener.open_files(found.applied_to(source), "input")
         if "date_format" not in found.csv:
             _find_date_format(dataset, found)
+        first = shapes.first_rows(dataset)
+        date_format = found.csv.get("date_format")
+        if long := shapes.long_layout(first, date_format):
+            files = list_files(source).files
+            if sum(file.stat.size for file in files) <= _READ_WHOLE_BYTES:
+                opener = Opener(Copies(engine, Cache(Store(), f"{scratch}/whole"), needs))
+            dataset = _pivoted(opener, source, long, found)
+            first = shapes.first_rows(dataset)
+        _find_features(dataset, job, found)
+        found.time, why = shapes.time_of(first, found.columns, date_format)
+        found.explain("time", why)
+        found.machine = shapes.machine_of(first, found.time)
+        if found.pivot:
+            found.columns |= dict.fromkeys(found.pivot.index, "in `pivot.index`")
+            found.samples = {n: v for n, v in found.samples.items() if not found.columns[n]}
     return found
+
+
+def _pivoted(opener: Opener, source: Source, pivot: Pivot, found: Findings) -> Dataset[Unit]:
+    """Adds the pivot to the findings, with `every` if the tags are not sampled together."""
+    found.explain("pivot", f"each row is one reading, of the tag in {pivot.names}")
+
+    def opened(pivot: Pivot) -> Dataset[Unit]:
+        found.pivot = pivot
+        while True:
+            try:
+                return opener.open_files(found.applied_to(source), "input")
+            except UnstatedError as error:
+                _state(error, found)
+
+    # The finest step averages only readings that repeat, which would otherwise be refused.
+    finest = opened(pivot.model_copy(update={"every": "0.001ms"}))
+    every = shapes.common_step(shapes.first_rows(finest), pivot)
+    if every is None:
+        try:
+            return opened(pivot)
+        except RepeatedReadingsError:
+            found.explain("every", "some readings repeat, and are averaged")
+            every = shapes.common_step(shapes.first_rows(finest), pivot, always=True)
+    else:
+        found.explain("every", "the tags are not sampled together")
+    return opened(pivot.model_copy(update={"every": every}))
+
+
+def _state(error: UnstatedError, found: Findings) -> None:
+    value: Any = error.value
+    if error.key != "null_values":
+        found.csv[error.key] = value
+    elif isinstance(found.null_values, list) and not set(value) <= set(found.null_values):
+        found.null_values = list(dict.fromkeys([*found.null_values, *value]))
+    else:
+        raise error
+    found.explain(error.key, error.reason)
 
 
 def _reads(file: SourceFile, needs: Needs, found: Findings, scratch: str) -> bool:
@@ -84,14 +145,7 @@ def _reads(file: SourceFile, needs: Needs, found: Findings, scratch: str) -> boo
     try:
         convert(file, scratch, needs, Csv(**found.csv), preview=True)
     except UnstatedError as error:
-        value: Any = error.value
-        if error.key != "null_values":
-            found.csv[error.key] = value
-        elif isinstance(found.null_values, list) and not set(value) <= set(found.null_values):
-            found.null_values = list(dict.fromkeys([*found.null_values, *value]))
-        else:
-            raise
-        found.explain(error.key, error.reason)
+        _state(error, found)
         return False
     except DataError:  # opening the source reports it, with those of the other files
         pass
@@ -125,6 +179,9 @@ def _find_features(dataset: Dataset[Unit], job: Settings, found: Findings) -> No
     if distinct := sorted({code for each in spelled.values() for code in each}):
         stated = found.null_values if isinstance(found.null_values, dict) else {}
         merged = {name: [*found.codes_of(name), *own] for name, own in spelled.items()}
+        if found.pivot and not stated and found.null_values:
+            stated = {found.pivot.values: found.codes_of(found.pivot.values)}
+            merged = spelled
         found.null_values = stated | {name: own for name, own in merged.items() if own}
         found.explain("null_values", f"{', '.join(distinct)}: repeated, and far from all the rest")
 

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from mahalpipe.cache import Cache
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.encoding import digest
-from mahalpipe.errors import DataError
+from mahalpipe.errors import BadFilesError, DataError
 from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
@@ -17,11 +17,12 @@ from mahalpipe.sources.csv.needs import Needs
 from mahalpipe.sources.files.footers import end_checksum
 from mahalpipe.sources.files.formats import Format
 from mahalpipe.sources.files.listing import SourceFile
+from mahalpipe.sources.pivot.columns import long_needs
 from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
 
 T = TypeVar("T")
-Copy = SourceFile | str  # the Parquet, or why there is none
+Copy = SourceFile | BadFilesError  # the Parquet, or why there is none
 
 
 def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Needs]:
@@ -33,6 +34,8 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
         division = spec.division
         codes = [source.null_values]
         if saved:
+            # Under a pivot, a pattern cannot find the tag of a sensor that has died.
+            entries = [*entries, *saved.feature_entries] if source.pivot else entries
             entries = entries or saved.feature_entries
             if saved.spec.null_values != source.null_values:
                 codes.append(saved.spec.null_values)
@@ -68,6 +71,16 @@ def _columns_in(expressions: Sequence[str | None]) -> tuple[str, ...]:
     return tuple(n for text in expressions if text for n in column_names(text, "where or features"))
 
 
+@dataclass(frozen=True, repr=False)
+class Order:
+    """A copy to be made, unless the cache has one under its key."""
+
+    key: str
+    file: SourceFile
+    write: Callable[[str, bool], None]  # given a local path, and whether a preview will do
+    fault: type[DataError]  # the errors that blame a file, and so need not stop the run
+
+
 class Workers(Protocol):
     """Where the conversions run."""
 
@@ -98,25 +111,37 @@ class Copies:
 
     def of(self, files: list[SourceFile], source: Source) -> list[Copy]:
         needs = self.needs(source)
+        if source.pivot:
+            needs = long_needs(source.pivot, needs)
         settings = source.csv or Csv()
         settings_key = digest(NUMERICS, needs, settings)
-        keys = [digest(settings_key, file.path, file.stat, end_checksum(file)) for file in files]
+        orders = [
+            Order(
+                digest(settings_key, file.path, file.stat, end_checksum(file)),
+                file,
+                partial(_convert, file, needs, settings),
+                DataError,
+            )
+            for file in files
+        ]
+        return self.made(orders)
+
+    def made(self, orders: Sequence[Order]) -> list[Copy]:
         pending = {}
-        for key, file in zip(keys, files, strict=True):
-            if found := self._made.get(key) or self._find(file, key):
-                self._made[key] = found
+        for order in orders:
+            if found := self._made.get(order.key) or self._find(order.file, order.key):
+                self._made[order.key] = found
             else:
-                pending[key] = file
+                pending[order.key] = order
         if self.previews:
             self.previewed.update(pending)
-            for item in pending.items():
-                self._made[item[0]] = _convert(self.previews, needs, settings, item, preview=True)
+            for key, order in pending.items():
+                self._made[key] = _make(self.previews, order, preview=True)
         elif pending:
             self.workers.work_on([(self.cache.store, self.cache.folder.rpartition("/")[0])])
-            convert = partial(_convert, self.cache, needs, settings)
-            made = self.workers.convert_each(convert, [*pending.items()])
+            made = self.workers.convert_each(partial(_make, self.cache), [*pending.values()])
             self._made.update(zip(pending, made, strict=True))
-        return [self._made[key] for key in keys]
+        return [self._made[order.key] for order in orders]
 
     def _find(self, file: SourceFile, key: str) -> SourceFile | None:
         stat = self.cache.store.stat(_copy_path(self.cache, key))
@@ -134,23 +159,22 @@ def _copy(file: SourceFile, cache: Cache, key: str, stat: Stat) -> SourceFile:
     )
 
 
-def _convert(
-    cache: Cache,
-    needs: Needs,
-    settings: Csv,
-    item: tuple[str, SourceFile],
-    preview: bool = False,
-) -> Copy:
+def _convert(file: SourceFile, needs: Needs, settings: Csv, target: str, preview: bool) -> None:
     from mahalpipe.sources.conversion import convert
 
-    key, file = item
+    convert(file, target, needs, settings, check_cancelled, preview)
+
+
+def _make(cache: Cache, order: Order, preview: bool = False) -> Copy:
+    key = order.key
     try:
         with cache.store.writing(_copy_path(cache, key)) as draft:
-            convert(file, draft, needs, settings, check_cancelled, preview)
-    except DataError as error:
-        return str(error)
+            order.write(draft, preview)
+    except order.fault as error:
+        # Only the message: a traceback would hold the file's rows.
+        return BadFilesError(getattr(error, "faults", None) or {order.file.path: str(error)})
     cache.store.flush([_copy_path(cache, key)])  # before the record that vouches for it
     stat = cache.store.stat(_copy_path(cache, key))
     assert stat is not None
     cache.put(key, stat)
-    return _copy(file, cache, key, stat)
+    return _copy(order.file, cache, key, stat)

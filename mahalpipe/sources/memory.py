@@ -63,13 +63,18 @@ def kind_of(table: Any) -> str:
 
 
 def table_dataset(
-    table: Any, source: Source, section: str, array_names: Sequence[str] | None = None
+    table: Any,
+    source: Source,
+    section: str,
+    array_names: Sequence[str] | None = None,
+    as_matrix: bool = True,
 ) -> Dataset[TableUnit]:
-    """An array's columns take `array_names`, or else x0, x1, ..."""
+    """An array's columns take `array_names`, or else x0, x1, ... `as_matrix` lets a frame of
+    floats be read as an array."""
     for_text = source.csv and source.csv.model_fields_set - {"date_format"}
     if source.path or source.window or source.on_bad_file or for_text or source.storage_options:
         raise JobError(
-            f"For a table in memory, `{section}` takes only `where`, `null_values` and "
+            f"For a table in memory, `{section}` takes only `where`, `null_values`, `pivot` and "
             "`csv.date_format`."
         )
     if kind_of(table) == "numpy":
@@ -81,7 +86,7 @@ def table_dataset(
                 "Pass one column per feature, with shape (rows, features)."
             )
         catalog = _matrix_catalog(tuple(names), rows.dtype)
-    elif kind_of(table) == "pandas" and _is_one_matrix(table):
+    elif as_matrix and kind_of(table) == "pandas" and _is_one_matrix(table):
         rows = table.to_numpy()
         catalog = _matrix_catalog(tuple(map(str, table.columns.tolist())), rows.dtype)
     else:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,8 @@ from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.files.footers import ParquetSource, read_footer, without_empty_types
 from mahalpipe.sources.files.listing import Listing, SourceFile, list_files
 from mahalpipe.sources.files.partitions import partition_values, within_window
-from mahalpipe.sources.memory import table_dataset
+from mahalpipe.sources.memory import kind_of, table_dataset
+from mahalpipe.sources.pivot.columns import after_pivot, wide_schema
 from mahalpipe.sources.units import FileUnit, Unit, split_into_units
 
 Footer = tuple[ParquetSource, pa.Schema]
@@ -50,10 +51,44 @@ class Opener:
         """The source's files if it has a path, and otherwise the table `data`."""
         if is_path(data):
             return self.open_files(source, section)
+        if source.pivot:
+            data, warnings = self.wide_table(data, source, section)
+            return replace(table_dataset(data, after_pivot(source), section), warnings=warnings)
         return table_dataset(data, source, section, array_names)
 
+    def wide_table(self, table: Any, source: Source, section: str) -> tuple[pa.Table, list[str]]:
+        """A long table in memory under the source's `pivot`, and any warnings."""
+        from mahalpipe.sources.pivot.readings import Recipe
+        from mahalpipe.sources.pivot.widening import widened
+
+        assert source.pivot is not None
+        if kind_of(table) == "numpy":
+            raise DataError("`pivot` needs a table with named columns, not an array.")
+        unfiltered = source.model_copy(update={"where": None, "null_values": None})
+        long = table_dataset(table, unfiltered, section, as_matrix=False)
+        needs = self.copies.needs(source)
+        recipe = Recipe.of(source.pivot, long.catalog, needs.null_values)
+        batches = list(widened(long.units, recipe, long.title))
+        schemas = [batch.schema for batch in batches]
+        schema, warnings = wide_schema(schemas, source.pivot, needs, (), long.title)
+        wide = pa.Table.from_batches(batches)
+        columns = [
+            wide[each.name] if each.name in wide.schema.names else pa.nulls(len(wide), each.type)
+            for each in schema
+        ]
+        return pa.Table.from_arrays(columns, schema=schema), warnings
+
     def listing(self, source: Source) -> Listing:
-        """All that the source's paths hold, before `where` and `window` narrow it."""
+        """All that the source's paths hold, before `where` and `window` narrow it. Under a
+        `pivot`, one file stands for all that are pivoted together."""
+        listing = self._stored(source)
+        if not source.pivot:
+            return listing
+        from mahalpipe.sources.pivot.folders import wide_files
+
+        return replace(listing, files=list(wide_files(listing.files, source.pivot)))
+
+    def _stored(self, source: Source) -> Listing:
         paths = (*(source.path or ()), repr(source.storage_options))
         if paths not in self._listings:
             self._listings[paths] = list_files(source)
@@ -63,7 +98,7 @@ class Opener:
         self, source: Source, section: str, pack_scopes: bool = True
     ) -> Dataset[FileUnit]:
         """`pack_scopes` lets one unit hold several files that lie outside partition folders."""
-        listing = self.listing(source)
+        listing = self._stored(source)
         self.copies.workers.work_on([(listing.files[0].store, listing.files[0].path)])
         files = _chosen(listing, source, section)
         # With every folder pruned, one file still gives the columns of the empty result.
@@ -73,14 +108,54 @@ class Opener:
         # A file with no rows may have any columns, or none.
         filled = [footer for footer in footers if footer[0].n_rows] or footers
         schemas, csv_types, warnings = agreed_columns(without_empty_types(filled))
-        sources = [found for found, _ in footers] if files else []
+        catalog = Catalog(schemas, listing.partition_columns, source.date_format)
+        sources = [found for found, _ in footers]
+        if source.pivot:
+            try:
+                sources, catalog, more = self._pivoted(sources, csv_types, catalog, source)
+            except BadFilesError as error:
+                if error.faults.keys() <= self.bad_files.keys():
+                    raise
+                self.bad_files.update(error.faults)
+                return self.open_files(source, section, pack_scopes)
+            warnings += more
+            if not (pack_scopes or catalog.partition_columns) and len(files) > 1:
+                warnings.append(
+                    "`pivot` takes files outside partition folders as one table, so a new file "
+                    "has them all scored again. Put each day's files in a folder such as "
+                    "day=2026-03-01/."
+                )
         dataset = Dataset(
             listing.title,
-            Catalog(schemas, listing.partition_columns, source.date_format),
-            split_into_units(sources, csv_types, pack_scopes),
+            catalog,
+            split_into_units(sources if files else [], csv_types, pack_scopes),
             warnings=listing.warnings + skipped + warnings,
         )
-        return dataset.under(source, section)
+        return dataset.under(after_pivot(source), section)
+
+    def _pivoted(
+        self,
+        sources: list[ParquetSource],
+        csv_types: dict[str, pa.DataType],
+        catalog: Catalog,
+        source: Source,
+    ) -> tuple[list[ParquetSource], Catalog, list[str]]:
+        """The wide copies of long files, their columns, and any warnings."""
+        from mahalpipe.sources.pivot.folders import wide_footers
+        from mahalpipe.sources.pivot.readings import Recipe
+
+        pivot = source.pivot
+        assert pivot is not None
+        title = self._stored(source).title
+        needs = self.copies.needs(source)
+        recipe = Recipe.of(pivot, catalog, needs.null_values)
+        footers = wide_footers(sources, csv_types, recipe, self.copies, title)
+        keys = [key for key in catalog.partition_columns if key != pivot.names]
+        schemas = [schema for found, schema in footers if found.n_rows]
+        previewed = bool(self.copies.previewed)
+        schema, warnings = wide_schema(schemas, pivot, needs, keys, title, previewed)
+        wide = Catalog([(f"{title}, once pivoted,", schema)], keys, source.date_format)
+        return [found for found, _ in footers], wide, warnings
 
     def _read(self, files: list[SourceFile], source: Source) -> list[Footer]:
         """Of the files that can be read."""
@@ -89,9 +164,9 @@ class Opener:
 
         def read(file: SourceFile) -> Footer | None:
             stored = copies.get(file, file)
-            if isinstance(stored, str):
-                self.bad_files[file.path] = stored
-            if isinstance(stored, str) or file.path in self.bad_files:
+            if isinstance(stored, BadFilesError):
+                self.bad_files[file.path] = str(stored)
+            if isinstance(stored, BadFilesError) or file.path in self.bad_files:
                 return None
             if (stored.path, file.name) not in self._footers:
                 try:

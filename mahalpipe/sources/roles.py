@@ -13,6 +13,7 @@ from mahalpipe.stats.arrays import Floats
 
 NOT_NUMERIC = "not numeric"
 LABEL = "looks like a label"
+TIME = "looks like a time"
 _ID = r"id|uuid|guid|key|index|idx|serial|zip|zipcode|postcode"
 _TIME = r"time|timestamp|ts|date|datetime|epoch"
 _LABEL = r"labels?|class(es)?|target|outlier|diagnosis"
@@ -25,13 +26,13 @@ _SAMPLED_UNITS = 8
 _SAMPLED_VALUES = 1 << 21
 
 
-def _has_word(name: str, words: str) -> bool:
+def has_word(name: str, words: str) -> bool:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return bool(re.search(rf"(^|[\W_])({words})($|[\W_])", spaced))
 
 
 def looks_like_id(name: str) -> bool:
-    return _has_word(name, _ID) or bool(re.search("编号|序号", name))
+    return has_word(name, _ID) or bool(re.search("编号|序号", name))
 
 
 def looks_like_label(name: str) -> bool:
@@ -47,7 +48,12 @@ def first_values(dataset: Dataset[Unit], names: Collection[str]) -> dict[str, Fl
     batches = [batch for batch in firsts if batch is not None]
 
     def values(name: str) -> Floats:
-        parts = (numbers(batch.column(batch.schema.get_field_index(name))) for batch in batches)
+        parts = (
+            numbers(batch.column(batch.schema.get_field_index(name)))
+            if name in batch.schema.names
+            else np.full(len(batch), np.nan)
+            for batch in batches
+        )
         return np.concatenate([np.zeros(0), *parts])
 
     return {name: values(name) for name in names}
@@ -77,15 +83,15 @@ def why_no_feature(name: str, values: Floats) -> str:
         return LABEL
     steps = np.diff(known)
     rises = len(known) > 9 and bool((steps >= 0).all() and steps.any())
-    if rises and _has_word(name, _TIME):
-        return "looks like a time"
+    if rises and has_word(name, _TIME):
+        return TIME
     if (known != np.rint(known)).any():
         return ""
     distinct = len(np.unique(known)) == len(known)
     # A heat index is a measurement, and a machine's id repeats too.
-    if looks_like_id(name) and (distinct or not _has_word(name, "key|index")):
+    if looks_like_id(name) and (distinct or not has_word(name, "key|index")):
         return "looks like an id"
-    if _has_word(name, _TRUTH) and (np.abs(known) <= 1).all():
+    if has_word(name, _TRUTH) and (np.abs(known) <= 1).all():
         return LABEL
     if len(known) > 9 and np.count_nonzero(steps != 1) <= min(_SAMPLED_UNITS * 2, len(known) // 50):
         return "looks like a row number"

@@ -1,0 +1,1 @@
+"""Long rows of time, tag and value, as one column per tag."""
