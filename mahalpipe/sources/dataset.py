@@ -24,6 +24,7 @@ class Dataset(Generic[U]):
     units: Sequence[U]
     where: "Expression | None" = None
     warnings: list[str] = field(default_factory=list)
+    is_pivoted: bool = False  # then `null_values` were taken out before any pass
 
     @property
     def n_rows(self) -> int:

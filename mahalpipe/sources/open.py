@@ -53,7 +53,8 @@ class Opener:
             return self.open_files(source, section)
         if source.pivot:
             data, warnings = self.wide_table(data, source, section)
-            return replace(table_dataset(data, after_pivot(source), section), warnings=warnings)
+            wide = table_dataset(data, after_pivot(source), section)
+            return replace(wide, warnings=warnings, is_pivoted=True)
         return table_dataset(data, source, section, array_names)
 
     def wide_table(self, table: Any, source: Source, section: str) -> tuple[pa.Table, list[str]]:
@@ -130,6 +131,7 @@ class Opener:
             catalog,
             split_into_units(sources if files else [], csv_types, pack_scopes),
             warnings=listing.warnings + skipped + warnings,
+            is_pivoted=source.pivot is not None,
         )
         return dataset.under(after_pivot(source), section)
 
