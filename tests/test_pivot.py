@@ -66,8 +66,9 @@ def test_text_times_and_codes_are_read_before_averaging(site, as_csv):
     source = {"pivot": MINUTES, "csv": {"date_format": "%d/%m/%Y"}, "where": "pump = 'a'"}
     site.refuses("I/O Timeout", input=source)
     codes = {"value": ["Bad", "I/O Timeout", -9999]}
-    scores = site.result(input=source | {"null_values": codes})
+    scores = site.result(input=source | {"null_values": ["Bad", "I/O Timeout", -9999] if as_csv else codes})
     assert_rows(scores, wide_rows(rows[4:].query("pump == 'a'"), "1min"))
+    assert not site.warned("null_values")
 
 
 def test_a_night_scores_one_folder_and_a_dead_tag_is_null(site):
@@ -112,6 +113,7 @@ def test_python_fits_long_tables_and_paths(site):
     model = mahalpipe.fit(rows, input={"pivot": PIVOT})
     assert model.features == ["1", "2", "3"]
     np.testing.assert_allclose(model.mean, rows.groupby("tag").value.mean())
+    assert model.score(rows, input={"pivot": PIVOT}).shape[0] == 360
     with pytest.warns(mahalpipe.DataWarning, match="no tag 2"):
         scores = model.score(write(site, rows.query("tag != 2")), input={"pivot": PIVOT})
     assert scores["2"].null_count() == len(scores) == 360

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.api import frames
-from mahalpipe.api.inputs import with_dataset
+from mahalpipe.api.inputs import wide_input, with_dataset
 from mahalpipe.engine import Engine
 from mahalpipe.engine.passes import Parts, run_pass
 from mahalpipe.errors import UserError, warn_of
@@ -30,6 +30,7 @@ from mahalpipe.stats.arrays import Ints
 
 
 def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[str] | None) -> Any:
+    data, job = wide_input(data, job, model)
     return with_dataset(partial(_scored, data, job, model), data, job, job.input, model, names)
 
 

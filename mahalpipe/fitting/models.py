@@ -187,7 +187,7 @@ def _warnings(
     unused = [
         code for code in sorted(declared - {*training.survey.codes_seen}) if is_numeric_code(code)
     ]
-    if unused:
+    if unused and not training.rows.dataset.is_pivoted:
         yield f"No training row has {listed(unused)}, which `null_values` lists. Check it."
     yield from covariances.rank_warnings(training, gaussians)
 
