@@ -17,12 +17,20 @@ class Cache:
     store: Store = field(repr=False)
     folder: str
     trusted: bool = True  # False under --force: results are written but not read
+    # Where asking is slow: the keys that it had at the start, and those put here since.
+    listed: set[str] | None = field(default=None, repr=False)
 
     def get(self, kind: type[T], key: str) -> T | None:
-        return unseal(kind, self.store.read(f"{self.folder}/{key}"), key) if self.trusted else None
+        if not self.trusted or (self.listed is not None and key not in self.listed):
+            return None
+        return unseal(kind, self.store.read(f"{self.folder}/{key}"), key)
 
     def has(self, key: str) -> bool:
+        if self.listed is not None and key in self.listed:
+            return True
         return self.store.stat(f"{self.folder}/{key}") is not None
 
     def put(self, key: str, value: Any) -> None:
         self.store.write(f"{self.folder}/{key}", seal(value, key))
+        if self.listed is not None:
+            self.listed.add(key)

@@ -81,3 +81,7 @@ def warn_of(messages: Iterable[str]) -> None:
     depth = 1 + len(list(takewhile(lambda name: name.startswith("mahalpipe."), modules)))
     for message in messages:
         warnings.warn(message, DataWarning, stacklevel=depth)
+
+
+def missing_extra(what: str, extra: str) -> JobError:
+    return JobError(f"{what} need an extra. Install it with: pip install 'mahalpipe[{extra}]'")

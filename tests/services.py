@@ -2,15 +2,18 @@
 
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 
@@ -44,9 +47,10 @@ def alive(processes):
 
 @contextmanager
 def started(*arguments, port=None, **options):
-    """`python -m ARGUMENTS`, until the block ends."""
+    """`python -m ARGUMENTS`, or the program whose path comes first, until the block ends."""
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
-    command = [sys.executable, "-m", *map(str, arguments)]
+    python = [] if isinstance(arguments[0], Path) else [sys.executable, "-m"]
+    command = [*python, *map(str, arguments)]
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:
             if port:
@@ -77,8 +81,28 @@ def dask_worker(address, **options):
     return started("dask", "worker", address, "--nthreads", 1, "--no-nanny", *loopback, **options)
 
 
-def s3_server(port):
-    return started("moto.server", "-H", "127.0.0.1", "-p", port, port=port)
+@contextmanager
+def s3_server(port, secret="testing-secret"):
+    """MinIO where it is installed, and otherwise moto. The key is `testing`."""
+    if not (minio := shutil.which("minio")):
+        with started("moto.server", "-H", "127.0.0.1", "-p", port, port=port):
+            yield
+        return
+    settings = {"MINIO_ROOT_USER": "testing", "MINIO_ROOT_PASSWORD": secret, "MINIO_UPDATE": "off"}
+    settings |= {"MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ("server", folder, "--address", f"127.0.0.1:{port}")
+        with started(Path(minio), *arguments, port=port, env=os.environ | settings):
+            yield
+
+
+def azure_server(port, account, key):
+    loopback = ("--blobHost", "127.0.0.1", "--blobPort", port, "--disableTelemetry")
+    options = ("--inMemoryPersistence", "--skipApiVersionCheck", "--silent")
+    environment = os.environ | {"AZURITE_ACCOUNTS": f"{account}:{key}"}
+    return started(
+        Path(shutil.which("azurite-blob")), *loopback, *options, port=port, env=environment
+    )
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mahalpipe
-from mahalpipe.scoring import staging as scoring
+from mahalpipe.scoring import units as scoring
 from mahalpipe.storage import Store
 
 from faults import Killed, failing_at

@@ -273,7 +273,6 @@ class ExpiredStore(BaseHTTPRequestHandler):
 
 
 def test_an_expired_token_is_named(site):
-    pytest.importorskip("s3fs")
     with HTTPServer(("127.0.0.1", 0), ExpiredStore) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         options = {"endpoint_url": f"http://127.0.0.1:{server.server_port}"}

@@ -1,22 +1,25 @@
-"""Input and output on moto's S3 server."""
+"""Input and output on object stores."""
 
-import http.client
+import base64
 import itertools
 import json
+import re
+import shutil
 import socket
-import threading
 import time
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager
 
 import pytest
 import s3fs
+from azure.storage.blob import BlobServiceClient
 
 import mahalpipe
+from mahalpipe.output import lock
 from mahalpipe.output.folder import OutputFolder
-from mahalpipe.storage import ObjectStore
+from mahalpipe.storage import ObjectStore, ranges
 
-from services import free_port, s3_server
+from services import azure_server, free_port, proxy, s3_server
 from support import cli, gaussian, read_scores, snapshot, table
 
 SECRET = "s3cr3t-never-shown"
@@ -24,7 +27,7 @@ SECRET = "s3cr3t-never-shown"
 
 @pytest.fixture(scope="module")
 def port():
-    with s3_server(port := free_port()):
+    with s3_server(port := free_port(), SECRET):
         yield port
 
 
@@ -87,8 +90,9 @@ def test_mistakes_in_s3_settings_are_named(site, bucket):
     _, keys, _ = bucket
     source = keys["input"]
     site.refuses("s3://absent does not exist", input=source, output="s3://absent/out")
-    options = source["storage_options"] | {"endpoint": "x"}
-    site.refuses("`storage_options`.*endpoint", input=source | {"storage_options": options})
+    for name in ("endpoint", "regoin"):
+        options = source["storage_options"] | {name: "x"}
+        site.refuses(f"`storage_options`.*{name}", input=source | {"storage_options": options})
     doubled = source | {"path": source["path"].replace("/in", "//in//")}
     assert site.run(input=doubled)["rows"]["scored"] == 80_200
 
@@ -119,43 +123,130 @@ def test_the_lease_excludes_a_live_run_but_not_a_dead_one(site, bucket):
     folder = OutputFolder(keys["output"]["path"], keys["input"]["storage_options"])
     with folder.claimed(), pytest.raises(mahalpipe.RunError, match="holds the lock"):
         site.run(**keys)
-    holders = [("elsewhere", time.time() - 1), (socket.gethostname(), time.time() + 999)]
-    for number, (host, expires) in zip((10, 20), holders, strict=True):
-        lease = {"pid": 2**22 + 1, "host": host, "since": "", "expires": expires}
-        fs.pipe_file(folder.at(f"_state/lock-{number}"), json.dumps(lease).encode())
+
+    def hold(number, space, expires):
+        lease = {"pid": 2**22 + 1, "host": socket.gethostname(), "since": "", "expires": expires}
+        data = json.dumps(lease | {"processes": space}).encode()
+        fs.pipe_file(folder.at(f"_state/lock-{number}"), data)
+
+    holders = [("elsewhere", time.time() - 1), (lock._process_space(), time.time() + 999)]
+    for number, (space, expires) in zip((10, 20), holders, strict=True):
+        hold(number, space, expires)
         assert site.run(**keys)["rows"]["scored"] == 80_200
+    hold(30, "another container of this name", time.time() + 999)
+    with pytest.raises(mahalpipe.RunError, match=f"process {2**22 + 1} on {socket.gethostname()}"):
+        site.run(**keys)
+
+
+@contextmanager
+def through(port, keys, fault):
+    """The job's keys, with a proxy before the store."""
+    with proxy(port, fault) as proxied:
+        options = keys["input"]["storage_options"] | {"endpoint_url": f"http://127.0.0.1:{proxied}"}
+        yield keys | {"input": keys["input"] | {"storage_options": options}}
 
 
 def test_transient_errors_are_retried(site, bucket, port):
     _, keys, download = bucket
     requests = itertools.count(1)
-
-    class Flaky(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def forward(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, reply = 503, [("Content-Length", "0")], b""
-            if next(requests) % 25:
-                upstream = http.client.HTTPConnection("127.0.0.1", port)
-                sent = {name: value for name, value in self.headers.items() if name != "Expect"}
-                upstream.request(self.command, self.path, body, sent)
-                answer = upstream.getresponse()
-                status, headers, reply = answer.status, answer.getheaders(), answer.read()
-            self.send_response_only(status)
-            for header in headers:
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(reply)
-
-        do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = forward
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        options = keys["input"]["storage_options"] | {
-            "endpoint_url": f"http://127.0.0.1:{proxy.server_port}"
-        }
-        site.run(input=keys["input"] | {"storage_options": options}, output=keys["output"])
-        proxy.shutdown()
-    assert next(requests) > 50
+    with through(port, keys, lambda *_: None if next(requests) % 15 else 503) as keys:
+        site.run(**keys)
+    assert next(requests) > 45
     assert read_scores(download()) == site.result()
+
+
+@pytest.mark.parametrize("status", [-503, 409], ids=["a lost answer", "a conflict"])
+def test_the_lock_is_won_through_a_failed_write(site, bucket, port, status):
+    faults = [status]
+
+    def fault(method, path, _):
+        return faults.pop() if faults and method == "PUT" and "lock-" in path else None
+
+    with through(port, bucket[1], fault) as keys:
+        assert site.run(**keys)["rows"]["scored"] == 80_200
+    assert not faults
+
+
+def test_a_store_that_ignores_the_condition_is_refused(site, bucket, monkeypatch):
+    monkeypatch.setattr(ObjectStore, "create", lambda *given: not ObjectStore.write(*given))
+    site.refuses("ignores conditional writes", **bucket[1])
+
+
+@pytest.mark.parametrize("spooled", [True, False])
+def test_each_byte_is_fetched_once_where_there_is_room(site, bucket, port, monkeypatch, spooled):
+    fs, keys, download = bucket
+    path = site.write(table(gaussian(500_000)), "day=1/a [1].parquet", row_group_size=100_000)
+    fs.put_file(str(path), keys["input"]["path"] + "/day=1/a [1].parquet")
+    if not spooled:
+        monkeypatch.setattr(ranges._Spool, "reserve", lambda *_: None)
+    fetched = []
+
+    def count(method, target, headers):
+        if method == "GET" and "/in/" in target:
+            first, last = map(
+                int, re.findall(r"\d+", {k.lower(): v for k, v in headers.items()}["range"])
+            )
+            fetched.append(last - first)
+
+    with through(port, keys, count) as keys:
+        site.run(**keys)
+    assert (sum(fetched) < 1.05 * path.stat().st_size) == spooled
+    assert read_scores(download()) == site.result()
+
+
+def test_rights_to_the_jobs_prefixes_are_enough(site, bucket, port):
+    if not shutil.which("minio"):
+        pytest.skip("only MinIO enforces policies")
+    fs, keys, _ = bucket
+    name = keys["input"]["path"].split("/")[2]
+    rights = [
+        {"Action": ["s3:GetObject"], "Resource": [f"arn:aws:s3:::{name}/in/*"]},
+        {
+            "Action": ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"],
+            "Resource": [f"arn:aws:s3:::{name}/out/*"],
+        },
+        {
+            "Action": ["s3:ListBucket"],
+            "Resource": [f"arn:aws:s3:::{name}"],
+            "Condition": {"StringLike": {"s3:prefix": ["in/*", "out/*"]}},
+        },
+    ]
+    statements = [each | {"Effect": "Allow", "Principal": {"AWS": ["*"]}} for each in rights]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
+    fs.call_s3("put_bucket_policy", Bucket=name, Policy=policy)
+    options = {"anon": True, "client_kwargs": {"endpoint_url": f"http://127.0.0.1:{port}"}}
+    keys["input"]["storage_options"] = options
+    assert site.run(**keys)["rows"]["scored"] == 80_200
+    assert site.run(**keys)["files"]["scored"] == 0
+
+
+def test_a_profile_gives_the_credentials(site, bucket, monkeypatch):
+    _, keys, _ = bucket
+    text = f"[plant]\naws_access_key_id = testing\naws_secret_access_key = {SECRET}\n"
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(site.write(text, "credentials", "aws")))
+    endpoint = keys["input"]["storage_options"]["endpoint_url"]
+    keys["input"]["storage_options"] = {"endpoint_url": endpoint, "profile": "plant"}
+    assert site.run(**keys)["rows"]["scored"] == 80_200
+
+
+def test_azure_gives_the_local_result(site):
+    if not shutil.which("azurite-blob"):
+        pytest.skip("Azurite is not installed")
+    account = {"account_name": "plant", "account_key": base64.b64encode(SECRET.encode()).decode()}
+    with azure_server(port := free_port(), *account.values()):
+        endpoint = f"http://127.0.0.1:{port}/plant"
+        container = BlobServiceClient(endpoint, account).create_container("lake")
+        for day in range(2):
+            path = site.write(gaussian(100_000 + 100_000 * day, seed=day), f"day={day}/a.parquet")
+            container.upload_blob(f"in/day={day}/a.parquet", path.read_bytes())
+        source = {"path": "az://lake/in", "storage_options": account | {"endpoint": endpoint}}
+        keys = {"input": source, "output": "az://lake/out"}
+        site.run(**keys)
+        assert site.run(**keys)["files"]["scored"] == 0
+        folder = OutputFolder("az://lake/out", source["storage_options"])
+        with folder.claimed(), pytest.raises(mahalpipe.RunError, match="holds the lock"):
+            site.run(**keys)
+        site.run(force=True, **keys)
+        for name in container.list_blob_names(name_starts_with="out/scores"):
+            site.write(container.download_blob(name).readall(), name, "copy")
+    assert read_scores(site.root / "copy/out") == site.result()

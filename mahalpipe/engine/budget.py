@@ -15,6 +15,7 @@ from mahalpipe.sources.files import parquet
 from mahalpipe.sources.files.footers import ParquetSource, is_within
 from mahalpipe.sources.units import FileUnit, Unit
 from mahalpipe.stats.arrays import TILE_ROWS
+from mahalpipe.storage.ranges import BLOCK_BYTES, FETCHING_BLOCKS
 
 FLOAT_BYTES = 8
 PROCESS_BYTES = 170_000_000  # the interpreter with our libraries loaded, before any data
@@ -169,8 +170,9 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
 
     decoding_bytes = _decoding_bytes(group_rows, batch_rows, request)
     fetched_bytes = 0
-    if any(source.stored.store.remote for source in sources):
-        fetched_bytes = 2 * min(group_bytes, parquet.PREFETCH_BYTES)
+    if sizes := [source.stored.stat.size for source in sources if source.stored.store.remote]:
+        held_bytes = min(group_bytes, parquet.PREFETCH_BYTES)
+        fetched_bytes = min(max(sizes), held_bytes + FETCHING_BLOCKS * BLOCK_BYTES)
     filtered_columns = len(request.columns) if reader.where else 0
     batch_columns = filtered_columns + _COPIES_OF_ADDED_COLUMN * added_columns + _WORKING_COLUMNS
     batch_bytes = FLOAT_BYTES * batch_rows * batch_columns

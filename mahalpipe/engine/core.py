@@ -13,12 +13,14 @@ from mahalpipe.engine.progress import Progress
 from mahalpipe.job.schema import EngineSettings
 from mahalpipe.stats.arrays import keep_freed_memory
 from mahalpipe.storage import Store
+from mahalpipe.storage.ranges import IN_FLIGHT, spooling
 
 U = TypeVar("U")
 S = TypeVar("S")
 
 # Units smaller than this are mostly Python, so threads would only pass the GIL to and fro.
 _THREADED_UNIT_BYTES = 1_500_000
+_WAITING_BYTES = 400_000_000
 _NOTHING = Demand()
 
 
@@ -48,6 +50,8 @@ class Engine:
             self._exit.callback(self._client.close)
         self._exit.enter_context(single_threaded_blas())
         self._exit.callback(self._stop_processes)
+        # The temporary folder may be in memory, so the spool is kept to a share of that.
+        self._exit.enter_context(spooling(self.budget.limit_bytes // 4))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -76,7 +80,10 @@ class Engine:
             from dask.system import CPU_COUNT
 
             tiny = 0 < demand.unit_bytes < _THREADED_UNIT_BYTES
-            wanted = 1 if tiny and self.in_process and not self._remote else min(wanted, CPU_COUNT)
+            most = 1 if tiny and self.in_process else CPU_COUNT
+            if self._remote and self.in_process:  # small units mostly wait
+                most = max(CPU_COUNT, min(IN_FLIGHT, _WAITING_BYTES // max(demand.unit_bytes, 1)))
+            wanted = min(wanted, most)
         return self.budget.allot(demand, wanted)
 
     def map_reduce(

@@ -14,6 +14,7 @@ from mahalpipe.job.combinations import refusal
 from mahalpipe.job.schema import RULES, Job, Settings
 from mahalpipe.job.yaml_text import KeyPath
 from mahalpipe.storage import is_url
+from mahalpipe.storage.clients import SCHEMES
 
 S = TypeVar("S", bound=Settings)
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
@@ -159,9 +160,10 @@ def _resolve(tree: dict[str, Any], folder: Path, origin: str, from_here: set[Any
         text = expand(str(value))
         if not is_url(text):
             return Path(os.path.normpath(base.resolve() / Path(text).expanduser())).as_posix()
-        if not text.startswith("s3://"):
-            raise JobError(f"{origin}: {text.partition(':')[0]}:// is not a path or an s3:// URL.")
-        return re.sub(r"(?<!^s3:)/{2,}", "/", text).rstrip("/")
+        scheme, _, rest = text.partition("://")
+        if scheme not in SCHEMES:
+            raise JobError(f"{origin}: {scheme}:// is not a path, or an s3:// or az:// URL.")
+        return f"{scheme}://{re.sub('/{2,}', '/', rest).rstrip('/')}"
 
     for name in ("input", "train", "output", "model", "engine"):
         section = tree.get(name)

@@ -179,7 +179,7 @@ def _section(meaning: str, kind: type[Section]) -> Any:
 
 
 def _storage_options() -> Any:
-    meaning = "Options for s3fs. ${NAME} reads the environment"
+    meaning = "Options for the object store. ${NAME} reads the environment"
     return _key(meaning, repr=False, exclude=True)
 
 
@@ -215,7 +215,9 @@ class Pivot(Section):
 class Source(Section):
     """Rows to score or to fit on."""
 
-    path: Annotated[Names, Field(min_length=1)] | None = _key("Files, folders, globs or s3:// URLs")
+    path: Annotated[Names, Field(min_length=1)] | None = _key(
+        "Files, folders, globs, tables or URLs"
+    )
     where: Text | None = _key("SQL condition that rows must meet")
     null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
     window: Window | None = _key("Only the latest partitions")

@@ -68,7 +68,7 @@ def mark_delivered(folder: OutputFolder, alerts: Sequence[Alert]) -> None:
 
 def _outbox(folder: OutputFolder) -> dict[str, list[Alert]]:
     paths = (folder.at(f"{_OUTBOX}/{name}") for name in folder.store.names(folder.at(_OUTBOX)))
-    return {path: _parsed(folder.store.read(path)) for path in paths}
+    return dict(folder.store.each(lambda path: (path, _parsed(folder.store.read(path))), paths))
 
 
 def _lines(alerts: Iterable[Alert]) -> bytes:

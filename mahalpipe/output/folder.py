@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +58,14 @@ class OutputFolder:
     def at(self, name: str) -> str:
         return f"{self.path}/{name}"
 
-    def cache(self, name: str, trusted: bool = True) -> Cache:
-        return Cache(self.store, self.at(f"_state/{name}"), trusted)
+    def cache(self, name: str, trusted: bool = True, listed: bool = False) -> Cache:
+        """`listed` is for one that will be asked about every unit."""
+        folder = self.at(f"_state/{name}")
+        names = set(self.store.names(folder)) if listed and trusted and self.store.remote else None
+        return Cache(self.store, folder, trusted, names)
+
+    def stats(self, *names: str) -> list[Stat | None]:
+        return self.store.each(self.store.stat, map(self.at, names))
 
     def summary(self) -> dict[str, Any] | None:
         try:
@@ -69,14 +76,17 @@ class OutputFolder:
 
     def check_ownership(self) -> None:
         """The folder must be new, empty or ours. Reads only."""
-        if self.store.stat(self.path):
+        store = self.store
+        is_file, names, state = store.together(
+            partial(store.stat, self.path),
+            partial(store.names, self.path),
+            partial(store.names, self.at("_state")),
+        )
+        if is_file:
             raise JobError(f"The output {self.path} is a file. Name a folder for `output`.")
         others = [
-            name
-            for name in self.store.names(self.path)
-            if not name.startswith(".") and name.lower() not in _CLUTTER
+            name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER
         ]
-        state = self.store.names(self.at("_state"))
         if not state or any(name.startswith("lock") for name in state):
             others = [name for name in others if name != "_state"]
         if not others or {"manifest.json", "journal.json"} & set(state) or self.summary():
@@ -94,7 +104,7 @@ class OutputFolder:
     def claimed(self) -> Iterator[None]:
         """Holds the lock. A folder made for a job that proves to be wrong is removed again."""
         self.check_ownership()
-        fresh = not self.store.names(self.at("_state"))
+        fresh = not (self.store.remote or self.store.names(self.at("_state")))
         existing = (
             "" if self.store.remote else next(filter(Path.exists, Path(self.at("_")).parents))
         )
@@ -103,7 +113,7 @@ class OutputFolder:
                 try:
                     yield
                 except UserError:
-                    if fresh and not self.store.remote:
+                    if fresh:
                         shutil.rmtree(self.at("_state"), ignore_errors=True)
                         self.store.prune(self.path, str(existing))
                     raise
@@ -118,12 +128,16 @@ class OutputFolder:
         """Reads only. A score file is checked for damage if it has been written to since its
         commit, or if `thorough`."""
         store = self.store
-        version = store.stat(self.at(MANIFEST))
-        if store.stat(self.at(JOURNAL)):
-            return self._contents_to_be(version)
         folder = self.at("scores")
-        present = inventory.parquet_files(store, folder)
-        stored = Manifest.from_bytes(store.read(self.at(MANIFEST)), self.at(MANIFEST))
+        version, journal, present, data = store.together(
+            partial(store.stat, self.at(MANIFEST)),
+            partial(store.stat, self.at(JOURNAL)),
+            partial(inventory.parquet_files, store, folder),
+            partial(store.read, self.at(MANIFEST)),
+        )
+        if journal:
+            return self._contents_to_be(version)
+        stored = Manifest.from_bytes(data, self.at(MANIFEST))
         manifest = inventory.with_unlisted(
             stored or Manifest([], ["report.html"]), store, folder, present
         )
@@ -155,15 +169,19 @@ class OutputFolder:
     ) -> None:
         """Until the journal is written nothing has changed; after that, the change will be made."""
         assert self._check_lock is not None
-        self._check_lock()
-        staged = {f"{STAGING}/{name}" for name in self.store.names(self.at(STAGING))}
+        _, names = self.store.together(
+            self._check_lock, partial(self.store.names, self.at(STAGING))
+        )
+        staged = {f"{STAGING}/{name}" for name in names}
         if any(source.startswith(STAGING) and source not in staged for source, _ in moves):
             raise InputChangedError(f"Another run has changed {self.path}. Run the job again.")
         moves = list(moves)
+        writes = []
         for name, contents in {**files, MANIFEST: manifest.to_bytes()}.items():
             draft = f"{STAGING}/{name.rpartition('/')[2]}"
-            self.store.write(self.at(draft), contents)
+            writes.append(partial(self.store.write, self.at(draft), contents))
             moves.append((draft, name))
+        self.store.together(*writes)
         complete = any(entry.path for entry in manifest.entries)
         journal = Journal(list(moves), deletions, complete)
         self._flush([*(source for source, _ in moves if source.startswith(STAGING)), STAGING])
@@ -178,38 +196,34 @@ class OutputFolder:
             return
         if (journal := unseal(Journal, data, "journal")) is None:
             # Each score file says what it holds, so the manifest can be rebuilt from those.
-            for name in (COMMIT, SUCCESS, MANIFEST, JOURNAL):
-                self.store.delete(self.at(name))
+            self.store.delete(*map(self.at, (COMMIT, SUCCESS, MANIFEST)))
+            self.store.delete(self.at(JOURNAL))
             return
         self._replay(journal)
 
     def _replay(self, journal: Journal) -> None:
         """Every step can be repeated: no file is both deleted and moved to, or moved on."""
         store = self.store
-        store.delete(self.at(COMMIT))
-        store.delete(self.at(SUCCESS))
+        store.delete(self.at(COMMIT), self.at(SUCCESS))
         self._flush([".", "scores"])
-        for name in journal.deletions:
-            store.delete(self.at(name))
-        for source, target in journal.moves:
-            try:
-                store.move(self.at(source), self.at(target))
-            except FileNotFoundError:
-                if not store.stat(self.at(target)):
-                    store.delete(self.at(JOURNAL))
-                    store.delete(self.at(MANIFEST))
-                    raise RunError(
-                        f"{self.at(source)} was removed before it could be published. Run the job "
-                        "again to rebuild it."
-                    ) from None
+        store.delete(*map(self.at, journal.deletions))
+        if lost := store.move_all([(self.at(a), self.at(b)) for a, b in journal.moves]):
+            store.delete(self.at(MANIFEST))
+            store.delete(self.at(JOURNAL))
+            raise RunError(
+                f"{lost[0]} was removed before it could be published. Run the job again to "
+                "rebuild it."
+            )
         vacated = (*journal.deletions, *(source for source, _ in journal.moves))
         for folder in {name.rpartition("/")[0] for name in vacated if name.startswith("scores/")}:
             store.prune(self.at(folder), self.at("scores"))
         changed = (*vacated, *(target for _, target in journal.moves))
         self._flush({folder for name in changed for folder in _folders_above(name)})
         if journal.complete:
-            store.write(self.at(SUCCESS), b"")
-            store.write(self.at(COMMIT), f"{uuid.uuid4().hex}\n".encode())
+            store.together(
+                partial(store.write, self.at(SUCCESS), b""),
+                partial(store.write, self.at(COMMIT), f"{uuid.uuid4().hex}\n".encode()),
+            )
         store.delete(self.at(JOURNAL))
         self._flush([COMMIT, "_state", "scores", "."])
 
@@ -218,15 +232,15 @@ class OutputFolder:
 
     def clear_drafts(self) -> None:
         """Removes what a killed run was writing of its copies of text files."""
-        self.tidy(
-            "csv", [name for name in self.store.names(self.at("_state/csv")) if name[0] != "."]
-        )
+        if not self.store.remote:
+            names = self.store.names(self.at("_state/csv"))
+            self.tidy("csv", [name for name in names if name[0] != "."])
 
     def tidy(self, name: str, keep: Collection[str] = ()) -> None:
         """Empties a folder of `_state`, but for the files in `keep`."""
         folder = self.at(f"_state/{name}")
-        for file in set(self.store.names(folder)).difference(keep):
-            self.store.delete(f"{folder}/{file}")
+        unwanted = set(self.store.names(folder)).difference(keep)
+        self.store.delete(*(f"{folder}/{file}" for file in unwanted))
 
 
 def _folders_above(name: str) -> Iterator[str]:

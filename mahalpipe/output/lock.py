@@ -7,9 +7,11 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -105,13 +107,21 @@ def _lease(store: ObjectStore, folder: str, holder: dict[str, Any]) -> Iterator[
         if (number := latest()) != mine:
             raise _held(folder, record(number))
 
+    holder = holder | {"token": uuid.uuid4().hex, "processes": _process_space()}
     mine = latest() + 1
-    if _is_live(previous := record(mine - 1)):
+    if mine > 1 and _is_live(previous := record(mine - 1)):
         raise _held(folder, previous)
-    if not store.create(path(mine), lease(LEASE_SECONDS)):
-        raise _held(folder, record(mine))
-    check()
-    store.delete(path(mine - 1))
+    create = partial(store.create, path(mine), lease(LEASE_SECONDS))
+    # If the answer to our own write was lost, the client's retry finds the lock taken.
+    if not create() and (winner := record(mine)).get("token") != holder["token"]:
+        raise _held(folder, winner)
+    _, overwrites, _ = store.together(check, create, partial(store.delete, path(mine - 1)))
+    if overwrites:
+        store.delete(path(mine))
+        raise JobError(
+            f"The store of {folder.removesuffix('/_state')} ignores conditional writes, so two "
+            "runs could write there at once. Upgrade it, or choose another `output`."
+        )
     released = threading.Event()
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
@@ -125,8 +135,19 @@ def _lease(store: ObjectStore, folder: str, holder: dict[str, Any]) -> Iterator[
 
 
 def _is_live(holder: dict[str, Any]) -> bool:
-    import psutil
-
     if holder.get("expires", 0) < time.time():
         return False
-    return holder["host"] != socket.gethostname() or psutil.pid_exists(holder["pid"])
+    if holder.get("processes") != _process_space():
+        return True
+    import psutil
+
+    return bool(psutil.pid_exists(holder["pid"]))
+
+
+def _process_space() -> str:
+    """Equal where a process id means the same. Containers may share a host's name."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return f"{socket.gethostname()} {uuid.getnode()}"

@@ -45,6 +45,6 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from _secrets(value)
         elif len(str(value)) > 5 and any(
-            word in key.lower() for word in ("key", "secret", "token", "pass")
+            word in key.lower() for word in ("key", "secret", "token", "pass", "sas", "connection")
         ):
             yield str(value)

@@ -180,23 +180,22 @@ def _silent_groups(folders: list[_Folder], incomplete: set[str]) -> Iterator[Ale
             yield new_alert("silent_group", about, period, strata.name(code), series=series)
 
 
-def last_input(plan: RunPlan, noted: str | None) -> str | None:
-    """When input last came, if `alerts.silence` asks. `noted` is the last run's answer."""
-    if not (plan.job.alerts and plan.job.alerts.silence and plan.input):
-        return None
+def last_input(plan: RunPlan, noted: str | None) -> str:
+    """When input last came. `noted` is the last run's answer."""
+    assert plan.input is not None
     files = [piece.source.file for unit in plan.input.units for piece in unit.pieces]
     known = {scope for entry in plan.contents.manifest.entries for scope in entry.scopes}
     moments = [file.stat.modified for file in files]
     if noted:
         moments.append(datetime.fromisoformat(noted).timestamp())
-    if not moments or (known and any(file.scope not in known for file in files)):
+    if not any(moments) or (known and any(file.scope not in known for file in files)):
         moments.append(time.time())  # a copy may keep its file's old time
     return datetime.fromtimestamp(max(moments), UTC).isoformat(timespec="milliseconds")
 
 
-def silence_alerts(plan: RunPlan, since: str | None) -> list[Alert]:
+def silence_alerts(plan: RunPlan, since: str) -> list[Alert]:
     """One for each stretch of `alerts.silence` that has passed."""
-    if not (since and plan.job.alerts and (limit := plan.job.alerts.silence)):
+    if not (plan.job.alerts and (limit := plan.job.alerts.silence)):
         return []
     stretches = (time.time() - datetime.fromisoformat(since).timestamp()) // seconds_in(limit)
     return [new_alert("silence", (since, stretches), since=since, limit=limit)] * (stretches >= 1)

@@ -162,8 +162,8 @@ def output_folder(job: Job) -> OutputFolder:
     """Touches nothing."""
     folder = OutputFolder(job.output.path or "", job.output_storage_options)
     output = folder.store.canonical(folder.path)
-    for section, source in {"input": job.input, "train": job.training}.items():
-        if path := overlapping_path(source, output):
+    for section, source in {"input": job.input, "train": job.train and job.training}.items():
+        if source and (path := overlapping_path(source, output)):
             raise JobError(
                 f"The output {folder.path} overlaps `{section}` ({path}), so scores would be read "
                 "back as data or written among it. Choose an output folder apart from the input."

@@ -1,6 +1,7 @@
 """The last stage: the model, the summary, the report and the scores go out in one commit."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,7 +13,7 @@ from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output import alerts, history
 from mahalpipe.output.arrangement import SUPERSEDED, Arrangement, arrange
-from mahalpipe.output.folder import MANIFEST, STAGING, OutputFolder
+from mahalpipe.output.folder import JOURNAL, MANIFEST, STAGING, OutputFolder
 from mahalpipe.output.manifest import Entry, Manifest
 from mahalpipe.pipeline import findings
 from mahalpipe.pipeline.plan import Due, RunPlan
@@ -63,9 +64,9 @@ def _committed_already(
     plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder
 ) -> RunSummary | None:
     """The summary, if an earlier attempt at this stage got as far as its journal."""
-    folder.finish_commit()
-    if folder.store.stat(folder.at(MANIFEST)) == plan.contents.version:
+    if folder.stats(MANIFEST, JOURNAL) == [plan.contents.version, None]:
         return None
+    folder.finish_commit()
     manifest = folder.contents().manifest
     result_key = staged.due.result_key if staged else None
     if (manifest.model_id, manifest.result_key) != (model.model_id, result_key):
@@ -141,7 +142,8 @@ def _stage_events(entries: list[Entry], clock: Clock, folder: OutputFolder) -> R
 
 def _add_silence(summary: RunSummary, plan: RunPlan, folder: OutputFolder) -> list[alerts.Alert]:
     """Gives all the alerts that the summary then has."""
-    if since := findings.last_input(plan, (folder.summary() or {}).get("last_input")):
+    if plan.job.alerts and plan.job.alerts.silence and plan.input:
+        since = findings.last_input(plan, (folder.summary() or {}).get("last_input"))
         summary["last_input"] = since
         summary["alerts"] += findings.silence_alerts(plan, since)
     return summary["alerts"]
@@ -256,22 +258,26 @@ def _report(
 
 def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: OutputFolder) -> None:
     """Drops what no later run can use."""
+    kept: dict[str, Collection[str]] = {}
     if staged:
-        folder.tidy("staging")
-        folder.tidy("tallies", set(map(staged.due.scoring.tally_key, staged.due.reconciled.due)))
+        reconciled = staged.due.reconciled
+        kept["staging"] = ()
+        kept["tallies"] = set(map(staged.due.scoring.tally_key, reconciled.due))
         current = {scope for entry in staged.due.scoring.wanted for scope in entry.scopes}
-        entries = (*staged.due.reconciled.due, *staged.due.reconciled.history)
+        entries = (*reconciled.due, *reconciled.history)
         if not plan.skipped:  # a skipped file may yet prove to repeat the rows of those that left
-            folder.tidy("rows", {entry.key for entry in entries if entry.scopes.keys() <= current})
-    if staged and staged.outcome:
-        entries = (*(unit.entry for unit in staged.outcome.units), *staged.due.reconciled.history)
-        folder.tidy(LINKS, link_files(entries))
+            kept["rows"] = {entry.key for entry in entries if entry.scopes.keys() <= current}
+        if staged.outcome:
+            kept[LINKS] = link_files(
+                [*(u.entry for u in staged.outcome.units), *reconciled.history]
+            )
+        if plan.fit or plan.job.model.path:
+            kept["csv"] = plan.copies
     if plan.fit and model is not plan.model:
-        folder.tidy("baseline", {plan.fit.rows.key})
+        kept["baseline"] = {plan.fit.rows.key}
     if plan.fit and model.provenance.files_read:
-        folder.tidy("moments", model.provenance.cache_keys)
-    if staged and (plan.fit or plan.job.model.path):
-        folder.tidy("csv", plan.copies)
+        kept["moments"] = model.provenance.cache_keys
+    folder.store.each(lambda name: folder.tidy(name, kept[name]), kept)
 
 
 def _json(summary: RunSummary) -> bytes:

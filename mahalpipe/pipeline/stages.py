@@ -50,7 +50,7 @@ def fit(plan: RunPlan, workspace: Workspace) -> FittedModel:
     folder = workspace.folder
     baselines = folder.cache("baseline") if is_rolling(plan.job) else None
     model = fit_model(
-        plan.fit, workspace.engine, folder.cache("moments", not plan.force), baselines
+        plan.fit, workspace.engine, folder.cache("moments", not plan.force, listed=True), baselines
     )
     return replace(model, provenance=replace(model.provenance, fit_key=plan.fit_key))
 
@@ -65,10 +65,7 @@ def score(plan: RunPlan, model: FittedModel, workspace: Workspace) -> Staged:
         and manifest.result_key == due.result_key
         and all(entry.key in due.reconciled.published for entry in manifest.entries)
         and not (plan.skipped or plan.contents.reread)
-        and all(
-            (stat := folder.store.stat(folder.at(name))) and stat.size
-            for name in (*manifest.files, COMMIT)
-        )
+        and all(stat and stat.size for stat in folder.stats(*manifest.files, COMMIT))
         and folder.store.stat(folder.at(SUCCESS)) is not None
         and folder.summary() is not None
     )

@@ -153,7 +153,9 @@ class UnitScorer:
         )
         if self.hashes:
             self.hashes.put(entry.key, RowHashes.of(hashes))
-        record = Record(tally, self.store.stat(self._path(entry)) if written else None, watch)
+        record = Record(
+            tally, self.store.stat_of_written(self._path(entry)) if written else None, watch
+        )
         self.tallies.put(tally_key(entry, self.output), record)
         return record
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from urllib.parse import unquote
 
 from mahalpipe.errors import DataError
@@ -60,12 +61,14 @@ def _upwards(folder: str) -> Iterator[str]:
 
 def _log_folders(store: Store, folder: str) -> list[str]:
     """Asked for by name: a folder above the input may be vast, or not ours to list."""
-    found = []
-    for name in (*_TABLE_LOGS, _STREAM_LOG):
+
+    def is_there(name: str) -> bool:
         with suppress(PermissionError):
-            if store.is_folder(f"{folder}/{name}"):
-                found.append(name)
-    return found
+            return store.is_folder(f"{folder}/{name}")
+        return False
+
+    names = (*_TABLE_LOGS, _STREAM_LOG)
+    return list(compress(names, store.each(is_there, names)))
 
 
 def _rules_of(store: Store, folder: str, names: Collection[str]) -> Iterator[IsLive]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 
 from mahalpipe.sources.arrow import one_batch, to_arrow
 from mahalpipe.sources.files.footers import ParquetSource, check_unchanged, open_parquet, reading
+from mahalpipe.storage import ObjectStore
+from mahalpipe.storage.ranges import BLOCK_BYTES
 
 BATCH_BYTES = 1 << 24
 # What a column's reader holds while it streams: a dictionary, a page, and their decoded forms.
@@ -81,16 +83,23 @@ def _decoded(
     largest = max(source.row_groups, default=(0, 0))
     n_rows = sum(source.row_groups[place][0] for place in row_groups)
     with reading(stored), ExitStack() as stack:
-        fetch_ahead = False
         buffer_size = 1 << 14
-        if stored.stat.size <= _SMALL_FILE_BYTES:
+        remote = None
+        if isinstance(stored.store, ObjectStore):
+            remote = stack.enter_context(stored.store.open_version(stored.path, stored.stat))
+            remote.fetch([(stored.stat.size - source.footer_bytes, stored.stat.size)], False)
+        if remote and stored.stat.size <= BLOCK_BYTES:
+            handle = pa.BufferReader(remote.read())
+            buffer_size = 0
+        elif remote:
+            handle = remote
+            buffer_size = (
+                0 if decodes_by_column(largest[0], request) and not request.unsized else 1 << 20
+            )
+        elif stored.stat.size <= _SMALL_FILE_BYTES:
             contents = stored.store.read_end(stored.path, stored.stat.size, stored.stat.size)
             handle = pa.BufferReader(contents)
             buffer_size = 0
-        elif stored.store.remote:
-            handle = stack.enter_context(stored.store.open(stored.path))
-            fetch_ahead = largest[1] < PREFETCH_BYTES
-            buffer_size = 1 << 21
         else:
             handle = stack.enter_context(pa.OSFile(os.fsencode(stored.path)))
             if decodes_by_column(largest[0], request) and not request.unsized:
@@ -98,32 +107,46 @@ def _decoded(
         parquet = open_parquet(
             handle,
             read_dictionary=request.keys or None,
-            pre_buffer=fetch_ahead,
+            pre_buffer=False,
             buffer_size=buffer_size,
         )
 
         leaves = _Leaves(parquet)
         wanted = leaves.of(request.columns)
+
+        def fetched() -> Iterator[int]:
+            """The row groups, each on its way before it is read."""
+            if handle is not remote or remote is None:
+                yield from row_groups
+                return
+            ranges = [_ranges(parquet.metadata.row_group(place), wanted) for place in row_groups]
+            remote.fetch(chain.from_iterable(ranges), may_hold=False)
+            for place, own in zip(row_groups, ranges, strict=True):
+                remote.fetch(own, may_hold=largest[1] < PREFETCH_BYTES)
+                yield place
+
         batch_rows = partial(_batch_rows, handle, parquet, leaves, request)
         if n_rows <= _FEW_ROWS and all(batch_rows(place) >= n_rows for place in row_groups):
-            whole = parquet.reader.read_row_groups(row_groups, wanted, use_threads=False)
+            whole = parquet.reader.read_row_groups(list(fetched()), wanted, use_threads=False)
             yield from whole.to_batches(request.batch_rows)
         elif decodes_by_column(largest[0], request):
-            for place in row_groups:
-                yield from _read_by_column(
-                    parquet, leaves, place, request, batch_rows(place), fetch_ahead
-                )
+            for place in fetched():
+                yield from _read_by_column(parquet, leaves, place, request, batch_rows(place))
         else:
-            # One call per row group lets go of what was fetched for the one before.
-            for run in (
-                [[place] for place in row_groups]
-                if fetch_ahead or request.unsized
-                else [list(row_groups)]
-            ):
+            apart = remote or request.unsized
+            for run in ([place] for place in fetched()) if apart else [list(row_groups)]:
                 yield from parquet.reader.iter_batches(
                     batch_rows(run[0]), run, wanted, request.threads
                 )
-    check_unchanged(stored)
+    if not stored.store.remote:  # each of its requests has checked
+        check_unchanged(stored)
+
+
+def _ranges(group: pq.RowGroupMetaData, leaves: list[int]) -> list[tuple[int, int]]:
+    """Of the bytes that hold these columns."""
+    chunks = list(map(group.column, leaves))
+    starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+    return [(at, at + each.total_compressed_size) for at, each in zip(starts, chunks, strict=True)]
 
 
 def _batch_rows(
@@ -171,17 +194,12 @@ def _longest_in_dictionary(array: pa.Array) -> int:
 
 
 def _read_by_column(
-    parquet: pq.ParquetFile,
-    leaves: _Leaves,
-    row_group: int,
-    request: ReadRequest,
-    batch_rows: int,
-    remote: bool,
+    parquet: pq.ParquetFile, leaves: _Leaves, row_group: int, request: ReadRequest, batch_rows: int
 ) -> Iterator[pa.RecordBatch]:
     """Columns whose values may be of any length are streamed all the same."""
     n_rows = parquet.metadata.row_group(row_group).num_rows
     # Several columns to a call where calls are dear beside the rows, or can use spare cores.
-    step = max((1 << 17) // max(n_rows, 1), 16 if remote else 4 if request.threads else 1)
+    step = max((1 << 17) // max(n_rows, 1), 4 if request.threads else 1)
     sized = [name for name in request.columns if name not in request.unsized]
     columns: dict[str, pa.ChunkedArray] = {}
     for start in range(0, len(sized), step):

@@ -1,19 +1,20 @@
-"""The few file operations that a run needs, on a disk or in an object store."""
+"""The few file operations that a run needs, as a disk does them."""
 
 import errno
 import os
 import re
-import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
-from mahalpipe.errors import DataError, JobError
+from mahalpipe.errors import DataError
 
+T = TypeVar("T")
+S = TypeVar("S")
 _FLUSHERS = 32
 
 
@@ -44,20 +45,24 @@ def check_utf8(text: str) -> None:
 
 
 def has_expired(error: BaseException) -> bool:
-    """Whether a store refused a request for its token's age. By the words, since s3fs gives this
-    the type of any refusal."""
+    """Whether a store refused a request for its token's age. By the words, since this
+    has the type of any refusal."""
     words = r"ExpiredToken|TokenRefreshRequired|token.{0,40} (expired|must be refreshed)"
     return bool(re.search(words, str(error), re.IGNORECASE))
-
-
-def store_for(location: str, options: Mapping[str, Any] | None = None) -> "Store":
-    return ObjectStore(options or {}) if is_url(location) else Store()
 
 
 class Store:
     """Local files. Writes appear whole or not at all."""
 
     remote = False
+
+    def each(self, function: Callable[[T], S], items: Iterable[T]) -> list[S]:
+        """For work that waits on this store: as many at once as pays."""
+        return list(map(function, items))
+
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        """The results of calls that do not depend on each other."""
+        return self.each(lambda call: call(), calls)
 
     def stat(self, path: str) -> Stat | None:
         """None unless this is a file."""
@@ -66,6 +71,10 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
         return None if S_ISDIR(found.st_mode) else Stat(found.st_size, str(found.st_mtime_ns))
+
+    def stat_of_written(self, path: str) -> Stat | None:
+        """Of a file that this thread has just written."""
+        return self.stat(path)
 
     def is_folder(self, path: str) -> bool:
         return Path(path).is_dir()
@@ -147,9 +156,21 @@ class Store:
         _made_folder(target)
         os.replace(source, target)
 
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+    def move_all(self, moves: Sequence[tuple[str, str]]) -> list[str]:
+        """Gives the sources that were missing, with no target to show for an earlier move."""
+        return [source for source, target in moves if not self._moved(source, target)]
+
+    def _moved(self, source: str, target: str) -> bool:
+        try:
+            self.move(source, target)
+        except FileNotFoundError:
+            return self.stat(target) is not None
+        return True
+
+    def delete(self, *paths: str) -> None:
+        for path in paths:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
 
     def prune(self, folder: str, top: str) -> None:
         """Remove `folder` and its parents below `top`, as far as they are empty."""
@@ -186,117 +207,3 @@ def _made_folder(path: str) -> str:
     if not os.path.isdir(folder := os.path.dirname(path)):
         os.makedirs(folder, exist_ok=True)
     return folder
-
-
-class ObjectStore(Store):
-    """S3 through fsspec, whose client retries transient errors."""
-
-    remote = True
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = dict(options)
-
-    @property
-    def fs(self) -> Any:
-        import fsspec
-
-        try:
-            # fsspec keeps one client per set of options, so this is a look-up.
-            fs = fsspec.filesystem("s3", **{**self._options, "use_listings_cache": False})
-            _ = fs.s3  # making the client is what checks the options
-            return fs
-        except TypeError as error:
-            raise JobError(f"s3fs refuses `storage_options` ({error}). Correct them.") from None
-        except ImportError:
-            raise JobError(
-                "s3:// paths need s3fs. Install mahalpipe with its `s3` extra."
-            ) from None
-
-    def stat(self, path: str) -> Stat | None:
-        try:
-            info = self.fs.info(path)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            if error.errno == errno.EINVAL:  # a reply to HEAD has no body, so GET for the cause
-                self.fs.cat_file(path, start=0, end=1)
-            raise
-        return _object_stat(info) if info["type"] == "file" else None
-
-    def is_folder(self, path: str) -> bool:
-        return bool(self.fs.isdir(path))
-
-    def names(self, folder: str) -> list[str]:
-        try:
-            return [name.rpartition("/")[2] for name in self.fs.ls(folder) if name[-1] != "/"]
-        except FileNotFoundError:
-            return []
-
-    def walk(self, folder: str, enter: Callable[[str], bool] = lambda _: True) -> dict[str, Stat]:
-        root = folder.partition("://")[2] + "/"
-        found = {}
-        for key, info in self.fs.find(folder, detail=True).items():
-            name = key[len(root) :]
-            folders = (name[:at] for at, character in enumerate(name) if character == "/")
-            if name and not name.endswith("/") and all(map(enter, folders)):
-                found[name] = _object_stat(info)
-        return found
-
-    def canonical(self, path: str) -> str:
-        return path
-
-    def open(self, path: str, streaming: bool = False) -> IO[bytes]:
-        return self.fs.open(
-            path, cache_type="readahead" if streaming else "none", block_size=1 << 23
-        )
-
-    def read(self, path: str) -> bytes | None:
-        try:
-            return self.fs.cat_file(path)
-        except FileNotFoundError:
-            return None
-
-    def read_end(self, path: str, size: int, length: int) -> bytes:
-        return self.fs.cat_file(path, start=max(size - length, 0), end=size) if size else b""
-
-    @contextmanager
-    def writing(self, path: str) -> Iterator[str]:
-        # Streaming straight to the store would publish a short file after an error.
-        with tempfile.TemporaryDirectory(prefix="mahalpipe-") as folder:
-            yield f"{folder}/draft"
-            self.fs.put_file(f"{folder}/draft", path)
-
-    def write(self, path: str, data: bytes) -> None:
-        self.fs.pipe_file(path, data)
-
-    def create(self, path: str, data: bytes) -> bool:
-        """Write only if nothing is there, and say whether that was so."""
-        try:
-            self.fs.pipe_file(path, data, mode="create")
-        except FileExistsError:
-            return False
-        except FileNotFoundError:
-            bucket = "/".join(path.split("/")[:3])
-            raise JobError(f"{bucket} does not exist. Create it, or change `output`.") from None
-        return True
-
-    def move(self, source: str, target: str) -> None:
-        self.fs.cp_file(source, target)
-        self.delete(source)
-
-    def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self.fs.rm_file(path)
-
-    def flush(self, paths: Iterable[str]) -> None:
-        """An object is durable once it is written."""
-
-    def changed_since(self, other: str, paths: Iterable[str]) -> list[str]:
-        return []  # the store keeps checksums of its own
-
-    def prune(self, folder: str, top: str) -> None:
-        """An object store has no empty folders."""
-
-
-def _object_stat(info: Mapping[str, Any]) -> Stat:
-    return Stat(info["size"], info.get("ETag", "").strip('"'))
