@@ -66,7 +66,9 @@ def test_text_times_and_codes_are_read_before_averaging(site, as_csv):
     source = {"pivot": MINUTES, "csv": {"date_format": "%d/%m/%Y"}, "where": "pump = 'a'"}
     site.refuses("I/O Timeout", input=source)
     codes = {"value": ["Bad", "I/O Timeout", -9999]}
-    scores = site.result(input=source | {"null_values": ["Bad", "I/O Timeout", -9999] if as_csv else codes})
+    scores = site.result(
+        input=source | {"null_values": ["Bad", "I/O Timeout", -9999] if as_csv else codes}
+    )
     assert_rows(scores, wide_rows(rows[4:].query("pump == 'a'"), "1min"))
     assert not site.warned("null_values")
 
