@@ -10,6 +10,7 @@ from mahalpipe.engine.machine import available_bytes
 from mahalpipe.errors import JobError
 from mahalpipe.job.schema import EngineSettings
 from mahalpipe.sources.batches import Reader
+from mahalpipe.sources.bundles import Bundle, Stored
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.files import parquet
 from mahalpipe.sources.files.footers import ParquetSource, is_within
@@ -162,13 +163,16 @@ def unit_bytes(dataset: Dataset[Unit], reader: Reader, added_columns: int = 0) -
     """The peak of one running unit."""
     request = reader.request
     n_features = len(reader.features)
-    files = [unit for unit in dataset.units if isinstance(unit, FileUnit)]
+    files = [unit for unit in dataset.units if isinstance(unit, Stored)]
     sources = {id(piece.source): piece.source for unit in files for piece in unit.pieces}.values()
     row_groups = (group for source in sources for group in source.row_groups)
     group_rows, group_bytes = max(row_groups, default=(0, 0))
     batch_rows = min(request.batch_rows, max((unit.n_rows for unit in dataset.units), default=0))
 
     decoding_bytes = _decoding_bytes(group_rows, batch_rows, request)
+    bundles = (unit for unit in files if isinstance(unit, Bundle))
+    # A bundle is held as read, as joined and as scored.
+    decoding_bytes += 3 * max((sum(p.n_bytes for p in each.pieces) for each in bundles), default=0)
     fetched_bytes = 0
     if sizes := [source.stored.stat.size for source in sources if source.stored.store.remote]:
         held_bytes = min(group_bytes, parquet.PREFETCH_BYTES)

@@ -19,9 +19,10 @@ from mahalpipe.model.spec import Feature, FitSpec
 from mahalpipe.model.strata import Strata
 from mahalpipe.sources.arrow import value_type
 from mahalpipe.sources.batches import Batch, Reader, name_hash
+from mahalpipe.sources.bundles import Stored, bundled
 from mahalpipe.sources.dataset import Dataset, file_names
 from mahalpipe.sources.selection import Selection, Selector
-from mahalpipe.sources.units import FileUnit, Unit
+from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Ints, complete_rows
 from mahalpipe.version import NUMERICS
 
@@ -70,7 +71,13 @@ class TrainingRows:
 
     @cached_property
     def unit_bytes(self) -> int:
-        return budget.unit_bytes(self.dataset, self.reader)
+        return budget.unit_bytes(self.in_bundles, self.reader)
+
+    @cached_property
+    def in_bundles(self) -> Dataset[Unit]:
+        if self.selector.quarantine:  # which goes by each unit's partition
+            return self.dataset
+        return replace(self.dataset, units=bundled(self.dataset.units, self.reader))
 
     @cached_property
     def key(self) -> str:
@@ -136,12 +143,12 @@ class Passes:
 
     def _run(self, rows: TrainingRows, title: str, surveyor: Surveyor) -> Survey:
         survey = None
-        if units := rows.dataset.units:
+        if units := rows.in_bundles.units:
             demand = Demand(rows.unit_bytes, 0, self.driver_bytes)
             survey = self.engine.map_reduce(title, units, surveyor, surveyor.limit.merge, demand)
         survey = survey or Survey.empty(surveyor.limit.n_features)
         self.files_read.update(survey.files_read)
-        on_disk = (unit for unit in units if isinstance(unit, FileUnit) and self.cache)
+        on_disk = (unit for unit in units if isinstance(unit, Stored) and self.cache)
         self.cache_keys.update(map(surveyor.key_of, on_disk))
         return survey
 
@@ -160,13 +167,11 @@ class Passes:
             len(strata), len(rows.reader.features), budget.SWEEPING_COPIES
         )
         return passes.run_pass(
-            self.engine, title, rows.dataset, rows.reader, step, shared_bytes, self.driver_bytes
+            self.engine, title, rows.in_bundles, rows.reader, step, shared_bytes, self.driver_bytes
         )
 
 
-def _reusable(
-    first: Surveyor, unaffected: Callable[[Survey], bool], unit: FileUnit
-) -> Survey | None:
+def _reusable(first: Surveyor, unaffected: Callable[[Survey], bool], unit: Stored) -> Survey | None:
     survey = first.cached(unit)
     return survey if survey and unaffected(survey) else None
 

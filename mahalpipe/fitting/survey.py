@@ -12,8 +12,9 @@ from mahalpipe.errors import DataError, listed
 from mahalpipe.fitting.sample import HEADROOM, Sample
 from mahalpipe.model.strata import Division, Stratum, name_bytes
 from mahalpipe.sources.batches import Batch, Reader
+from mahalpipe.sources.bundles import Stored
 from mahalpipe.sources.selection import Candidates, Selector, both, missing_value
-from mahalpipe.sources.units import FileUnit, Unit
+from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask, sums_by
 from mahalpipe.stats.factor import PERFECT, correlation
 from mahalpipe.stats.moments import Moments
@@ -132,10 +133,10 @@ class Surveyor:
     cache: Cache | None
     settings_key: str
     # For a second look: gives a unit's first survey, if that is cached and needs no correction.
-    unaffected: Callable[[FileUnit], Survey | None] | None = None
+    unaffected: Callable[[Stored], Survey | None] | None = None
 
     def __call__(self, unit: Unit) -> Survey | None:
-        if self.cache is None or not isinstance(unit, FileUnit):
+        if self.cache is None or not isinstance(unit, Stored):
             return self._read(unit)
         if survey := self.cached(unit) or (self.unaffected and self.unaffected(unit)):
             self.limit.check(survey.strata)
@@ -148,10 +149,10 @@ class Surveyor:
             self.cache.put(self.key_of(unit), survey)
         return survey
 
-    def key_of(self, unit: FileUnit) -> str:
+    def key_of(self, unit: Stored) -> str:
         return digest(self.settings_key, unit.key, self.selector.quarantine.get(unit.partition))
 
-    def cached(self, unit: FileUnit) -> Survey | None:
+    def cached(self, unit: Stored) -> Survey | None:
         survey = self.cache.get(Survey, self.key_of(unit)) if self.cache else None
         return survey if survey and survey.sample.rate >= self.rate else None
 

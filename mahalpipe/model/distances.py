@@ -46,7 +46,7 @@ def score_rows(
         if (
             model.law.calibrated and model.strata.single is not None
         ):  # it is its group's mean, so its distance says nothing
-            alone = (scores.reported < 1e-20) & model.strata.single[codes]
+            alone = (scores.reported < 1e-9) & model.strata.single[codes]
             scores.squared[alone] = np.nan
             notes[alone] = Note.single_row
     if groups is not None and n_rows and groups.min() < 0:
@@ -107,7 +107,7 @@ def under_mixture(mixture: Mixture | None, columns: Columns, scores: Scores) -> 
     """The same rows and notes, judged by the mixture if there is one."""
     if mixture is None:
         return scores
-    placed = mixture.place(columns, scores.codes)
+    placed = mixture.place(columns, scores.codes, has_gaps=bool(scores.notes.any()))
     squared = np.where(np.isnan(scores.squared), np.nan, mixture.unusualness(placed, scores.codes))
     return replace(
         scores,
@@ -221,7 +221,8 @@ def _classify(model: FittedModel, columns: Columns, partial: bool, posteriors: b
         else:
             scores = gaussian.log_joint(inputs)
         by_class = partial and not mixture
-        if gaussian and by_class and len(gapped := np.flatnonzero(~complete_rows(inputs))):
+        if gaussian and by_class and not np.isfinite(scores[0]).all():
+            gapped = np.flatnonzero(~complete_rows(inputs))
             scores[:, gapped] = gaussian.log_joint_by_class(stacked(select(inputs, gapped)))
 
         best, codes[rows] = highest(scores)

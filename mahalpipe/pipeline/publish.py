@@ -282,12 +282,12 @@ def _tidy(plan: RunPlan, model: FittedModel, staged: Staged | None, folder: Outp
     if staged:
         reconciled = staged.due.reconciled
         kept["staging"] = ()
-        kept["tallies"] = set(map(staged.due.scoring.tally_key, reconciled.due))
         current = {scope for entry in staged.due.scoring.wanted for scope in entry.scopes}
         entries = (*reconciled.due, *reconciled.history)
         if not plan.skipped:  # a skipped file may yet prove to repeat the rows of those that left
             kept["rows"] = {entry.key for entry in entries if entry.scopes.keys() <= current}
         if staged.outcome:
+            kept["tallies"] = set(staged.outcome.tally_keys)
             kept[LINKS] = link_files(
                 [*(u.entry for u in staged.outcome.units), *reconciled.history]
             )

@@ -1,6 +1,7 @@
 """Pass 2: score each unit into a staged file, unless that is done already, and tally them all."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import repeat
 
 import pyarrow as pa
@@ -15,14 +16,16 @@ from mahalpipe.output.folder import OutputFolder
 from mahalpipe.output.manifest import Entry
 from mahalpipe.output.reconcile import Reconciled
 from mahalpipe.scoring import columns
+from mahalpipe.scoring.bundles import BundleScorer, in_bundles
 from mahalpipe.scoring.chain import LINKS, Chain
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.scoring.tallier import Tallier
 from mahalpipe.scoring.tally import Tally
-from mahalpipe.scoring.units import Outcome, UnitScorer, Work, tally_key
+from mahalpipe.scoring.units import Outcome, UnitScorer, Work
 from mahalpipe.scoring.writer import write_scores
+from mahalpipe.sources.bundles import bundled
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
+from mahalpipe.sources.units import FileUnit, Unit, scope_places, scope_versions
 from mahalpipe.version import NUMERICS
 
 
@@ -77,14 +80,19 @@ class ScoringPlan:
         return sum(max(kind.num_fields, 1) for kind in self.schema.types[len(self.carried) :])
 
     @property
+    def _bundles(self) -> bool:
+        """Alerts and series are followed unit by unit."""
+        return not (self.alerts or self.scorer.model.spec.time)
+
+    @cached_property
     def demand(self) -> Demand:
-        unit_bytes = budget.unit_bytes(self.dataset, self.scorer.reader, self.added_columns)
+        dataset: Dataset[Unit] = self.dataset
+        if self._bundles:
+            dataset = replace(dataset, units=bundled(dataset.units, self.scorer.reader))
+        unit_bytes = budget.unit_bytes(dataset, self.scorer.reader, self.added_columns)
         # In time order, one batch is read while the last is written.
         unit_bytes *= 2 if self.scorer.model.spec.time else 1
         return Demand(unit_bytes, self.scorer.shared_bytes)
-
-    def tally_key(self, entry: Entry) -> str:
-        return tally_key(entry, self.output)
 
     def run(
         self, engine: Engine, folder: OutputFolder, due: Reconciled, force: bool, demand: Demand
@@ -121,7 +129,8 @@ class ScoringPlan:
             event_rows = self.alerts.event_rows if self.alerts else None
             chain = Chain(task, engine, folder.cache(LINKS), due, demand, event_rows)
             return chain.score(list(everything))
-        return engine.map_reduce("Scoring", work, task, Outcome.merge, demand)
+        items = in_bundles(work, scorer.reader) if self._bundles else work
+        return engine.map_reduce("Scoring", items, BundleScorer(task), Outcome.merge, demand)
 
     def stage_empty_file(self, folder: OutputFolder) -> Entry:
         """So that readers of a result with no rows still find its columns."""

@@ -70,7 +70,7 @@ class Tallier:
                 confusion,
                 PValueCounts.from_p_values(CLEAR_RATE, verdict.p_value[scored], _CLEAR_BITS),
                 self._sample(batch, verdict),
-                self._describe(
+                self.describe(
                     batch, verdict, contenders[leading(verdict.distance[contenders], LEADERS)]
                 ),
                 Timeline.of(batch, verdict, outliers) if is_timed else None,
@@ -96,7 +96,7 @@ class Tallier:
         )
         return sample[:, np.isfinite(points).all(axis=0) & ~np.isnan(verdict.distance[rows])]
 
-    def _describe(self, batch: Batch, verdict: Verdict, rows: Ints) -> list[dict[str, Any]]:
+    def describe(self, batch: Batch, verdict: Verdict, rows: Ints) -> list[dict[str, Any]]:
         if not len(rows):
             return []
         model = self.scorer.model

@@ -1,7 +1,7 @@
 """Scoring one unit into a staged file, unless that is done already."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.units import FileUnit
 from mahalpipe.stats.hashing import RowHashes
 from mahalpipe.storage import Stat, Store
+
+LEADERS_OF_A_UNIT = 3
 
 
 class Work(NamedTuple):
@@ -55,9 +57,14 @@ class Outcome:
 
     units: list[Finished]
     tally: Tally
+    tally_keys: list[str] = field(default_factory=list)  # of the cached records that it rests on
 
     def merge(self, later: "Outcome") -> "Outcome":
-        return Outcome(self.units + later.units, self.tally.merge(later.tally))
+        return Outcome(
+            self.units + later.units,
+            self.tally.merge(later.tally),
+            self.tally_keys + later.tally_keys,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,13 +112,14 @@ class UnitScorer:
 
     def finished(self, work: Work, record: Record, is_read: bool = True) -> Outcome:
         entry = _counted(work.entry, record.tally)
+        keys = [tally_key(entry, self.output)]
         if published := work.published:
             entry = replace(entry, size=published.size, path=published.path, link=published.link)
-            return Outcome([Finished(entry, [], [])], record.tally)
+            return Outcome([Finished(entry, [], [])], record.tally, keys)
         entry = replace(entry, size=record.stat.size if record.stat else 0)
         files_read = [piece.name for piece in work.unit.pieces if is_read]
-        unit = Finished(entry, files_read, record.tally.leaders[:3], record.watch)
-        return Outcome([unit], record.tally)
+        unit = Finished(entry, files_read, record.tally.leaders[:LEADERS_OF_A_UNIT], record.watch)
+        return Outcome([unit], record.tally, keys)
 
     def _path(self, entry: Entry) -> str:
         return f"{self.folder}/{staged_name(entry.key)}"
@@ -141,23 +149,30 @@ class UnitScorer:
                 hashes.append(marked_hashes(batch, verdict, self.carried)[written])
             return columns.result_batch(scorer, batch, verdict, self.carried, self.output)
 
-        # As history, even a unit with no rows to write leaves a file, to say that it was scored.
-        written = write_scores(
-            self.store,
-            self._path(entry),
-            self.schema,
-            starmap(result, judged),
-            len(self.carried),
-            lambda: _counted(entry, tally).footer_metadata(),
-            even_if_empty=bool(self.hashes),
-        )
+        def metadata() -> dict[str, str]:
+            return _counted(entry, tally).footer_metadata()
+
+        stat = self.write(entry, starmap(result, judged), metadata)
         if self.hashes:
             self.hashes.put(entry.key, RowHashes.of(hashes))
-        record = Record(
-            tally, self.store.stat_of_written(self._path(entry)) if written else None, watch
-        )
+        record = Record(tally, stat, watch)
         self.tallies.put(tally_key(entry, self.output), record)
         return record
+
+    def write(
+        self,
+        entry: Entry,
+        results: Iterable[pa.RecordBatch],
+        metadata: Callable[[], dict[str, str]],
+    ) -> Stat | None:
+        """As history, even a unit with no rows leaves a file, to say that it was scored."""
+        path = self._path(entry)
+        n_carried = len(self.carried)
+        is_history = bool(self.hashes)
+        written = write_scores(
+            self.store, path, self.schema, results, n_carried, metadata, is_history
+        )
+        return self.store.stat_of_written(path) if written else None
 
 
 def _counted(entry: Entry, tally: Tally) -> Entry:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mahalpipe.stats import quadrics
 from mahalpipe.stats.arrays import (
     Columns,
     Floats,
@@ -16,6 +17,8 @@ from mahalpipe.stats.arrays import (
 )
 from mahalpipe.stats.gaussians import Gaussians
 from mahalpipe.stats.marginal import partial_distance
+
+_MOST_QUADRIC_FEATURES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,22 @@ class Discriminant:
         return [(rows.start, triangles[:, rows, rows.start :].copy()) for rows in runs]
 
     @cached_property
+    def _forms(self) -> Floats | None:
+        """For `quadrics`, where that is quicker than whitening and loses at most a few digits."""
+        factor = self.gaussians.factor
+        n_classes, n_features = self.gaussians.mean.shape
+        if (
+            self.gaussians.shared
+            or 2 * n_classes < n_features
+            or n_features > _MOST_QUADRIC_FEATURES
+        ):
+            return None
+        offsets = self.gaussians.mean - self._origin
+        reach = np.abs(factor.whitener) @ (np.abs(offsets) + factor.sd)[:, :, None]
+        is_benign = factor.kept.all() and squared_lengths(reach).max() < 1e5
+        return quadrics.coefficients(factor.whitener, offsets) if is_benign else None
+
+    @cached_property
     def peaks(self) -> Floats:
         """(n_classes, 1): the log joint at each class's own mean."""
         return (self.log_prior - self.gaussians.log_determinant / 2)[:, None]
@@ -70,6 +89,9 @@ class Discriminant:
 
     def squared_distances(self, columns: Columns) -> Floats:
         """(n_classes, n_rows), within the kept directions."""
+        if self._forms is not None:
+            tile = centred(columns, self._origin)
+            return np.abs(quadrics.evaluate(self._forms[None], tile[:, None])[0])
         affine = scratch("affine", len(columns) + 1, len(columns[0]) + 8)[:, :-8]
         centred(columns, self._origin, out=affine[:-1])
         affine[-1] = 1.0

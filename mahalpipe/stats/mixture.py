@@ -30,7 +30,7 @@ from mahalpipe.stats.arrays import (
 )
 from mahalpipe.stats.blocks import Blocks
 
-_TERMS_AT_ONCE = 1 << 18
+_PARTS_AT_ONCE = 1 << 17
 _NEGLIGIBLE = -40.0  # the logarithm of a share of the density; `exp` is slow on far smaller ones
 _DECILES = 2.563  # from the first to the last, in deviations of a Gaussian
 
@@ -86,18 +86,25 @@ class Mixture:
         return np.linalg.inv(np.linalg.cholesky(self.covariance))
 
     @cached_property
-    def _coefficients(self) -> Floats:
-        return quadrics.coefficients(self._whitener, self.mean)
+    def _forms(self) -> Floats:
+        """(n_strata, n_clusters + 1, n_terms): give each cluster's part of the log density, and
+        then minus half the squared distance from the core."""
+        forms = quadrics.coefficients(self._whitener, self.mean) * -0.5
+        forms[:, :-1, 0] += self._peaks
+        return forms
 
     @cached_property
-    @np.errstate(divide="ignore")
     def _peaks(self) -> Floats:
         """(n_strata, n_clusters): each cluster's part of the log density at its own mean."""
-        return np.log(self.weight) + np.log(diagonals(self._whitener[:, :-1])).sum(axis=-1)
+        log_weight = np.log(
+            self.weight, out=np.full(self.weight.shape, -1e300), where=self.weight > 0
+        )
+        return log_weight + np.log(diagonals(self._whitener[:, :-1])).sum(axis=-1)
 
     @cached_property
-    def _relative_peaks(self) -> Floats:
-        return self._peaks - np.logaddexp.reduce(self._peaks, axis=1, keepdims=True)
+    def _highest(self) -> Floats:
+        """(n_strata,): a log density that no row exceeds."""
+        return np.logaddexp.reduce(self._peaks, axis=1)
 
     def unusualness(self, placed: Placed, codes: Ints) -> Floats:
         """The larger of the two measures, scaled to resemble a squared distance."""
@@ -115,13 +122,13 @@ class Mixture:
             by_core > np.maximum(by_density, 0) + 1, self.weight.shape[1], placed.cluster
         )
 
-    def place(self, columns: Columns, codes: Ints) -> Placed:
+    def place(self, columns: Columns, codes: Ints, has_gaps: bool = True) -> Placed:
         """Rows with gaps are placed by the features that they have."""
         placed = Placed.empty(len(codes))
         place_tile = self._place_in_blocks if len(self.weight) > 1 else self._place_in_runs
         for tile in tiles(columns, len(self.weight)):
             placed.put(tile, place_tile(select(columns, tile), codes[tile]))
-        gapped = np.flatnonzero(~complete_rows(columns))
+        gapped = np.flatnonzero(~complete_rows(columns)) if has_gaps else np.zeros(0, int)
         values = stacked(select(columns, gapped))
         for (code,), missing, rows in self.cases(values, codes[gapped]):
             squared, peaks = self._marginal(code, values[:, rows], missing)
@@ -131,7 +138,8 @@ class Mixture:
             n_features = len(missing)
             n_present = max(n_features - int(missing.sum()), 1)
             whole = n_features + (squared - n_present) * np.sqrt(n_features / n_present)
-            found = self._reduced(np.maximum(whole, squared)[None], np.array([code]))
+            parts = np.append(self._peaks[code], 0.0)[:, None] - np.maximum(whole, squared) / 2
+            found = self._reduced(parts[None], np.array([code]))
             placed.put(gapped[rows], Placed(cluster, own, found.measures[:, 0]))
         return placed
 
@@ -139,7 +147,7 @@ class Mixture:
         placed = Placed.empty(len(codes))
         standard = self.space.of(centred(columns, self.space.origin[0]))
         for rows in spans(len(codes), self._run_length):
-            found = self._reduced(self._squared(standard[:, None, rows], codes[:1]), codes[:1])
+            found = self._reduced(self._parts(standard[:, None, rows], codes[:1]), codes[:1])
             placed.put(rows, Placed(found.cluster[0], found.squared[0], found.measures[:, 0]))
         return placed
 
@@ -150,7 +158,7 @@ class Mixture:
         packed -= origin.T[:, blocks.codes if len(origin) > 1 else [0], None]
         standard = self.space.of(packed.reshape(len(packed), -1)).reshape(packed.shape)
         parts = [
-            self._reduced(self._squared(standard[:, run], blocks.codes[run]), blocks.codes[run])
+            self._reduced(self._parts(standard[:, run], blocks.codes[run]), blocks.codes[run])
             for run in spans(len(blocks.codes), self._run_length // blocks.width)
         ]
         cluster, squared, measures = (
@@ -161,35 +169,33 @@ class Mixture:
 
     @property
     def _run_length(self) -> int:
-        return max(_TERMS_AT_ONCE // self._coefficients.shape[-1], 256)
+        return max(_PARTS_AT_ONCE // self.mean.shape[1], 256)
 
-    def _squared(self, standard: Floats, codes: Ints) -> Floats:
-        """(n_blocks, n_clusters + 1, width), for rows (n_features, n_blocks, width)."""
+    def _parts(self, standard: Floats, codes: Ints) -> Floats:
+        """The `_forms` (n_blocks, n_clusters + 1, width) of rows (n_features, n_blocks, width)."""
         n_mixed = self.space.n_mixed
-        terms = quadrics.terms(standard[:n_mixed]).transpose(1, 0, 2)
-        squared = self._coefficients[codes] @ terms
+        parts = quadrics.evaluate(self._forms[codes], standard[:n_mixed])
         if n_mixed < len(standard):
-            squared += squared_lengths(standard[n_mixed:].transpose(1, 0, 2))[:, None]
-        return squared
+            parts -= squared_lengths(standard[n_mixed:].transpose(1, 0, 2))[:, None] / 2
+        return parts
 
-    def _reduced(self, squared: Floats, codes: Ints) -> Placed:
-        """From (n_blocks, n_clusters + 1, width)."""
-        parts = squared[:, :-1] * -0.5
-        parts += self._relative_peaks[codes, :, None]
-        best, cluster = highest(parts)
-        own = np.take_along_axis(squared, cluster[:, None], axis=1)[:, 0]
-        from_core = np.log1p(np.abs(squared[:, -1]))
-        return Placed(cluster, np.abs(own), np.array([-_log_sum(parts, best), from_core]))
+    def _reduced(self, parts: Floats, codes: Ints) -> Placed:
+        best, shares = _shares(parts[:, :-1])
+        cluster = highest(shares)[1]
+        own = 2 * np.abs(self._peaks[codes[:, None], cluster] - best)
+        below_peak = self._highest[codes, None] - best - np.log(shares.sum(axis=1), dtype=float)
+        return Placed(cluster, own, np.array([below_peak, np.log1p(2 * np.abs(parts[:, -1]))]))
 
     def log_densities(self, columns: Columns) -> Floats:
         """(n_strata, n_rows), up to a constant per row. The strata must share their origin."""
         n_strata, n_clusters = self.weight.shape
         standard = self.space.of(centred(columns, self.space.origin[0]))[: self.space.n_mixed]
         densities = np.empty((n_strata, standard.shape[1]))
-        for rows in spans(standard.shape[1], max(_TERMS_AT_ONCE // len(self._log_parts), 64)):
-            parts = self._log_parts @ quadrics.terms(standard[:, rows])
-            parts = parts.reshape(n_strata, n_clusters, -1)
-            densities[:, rows] = _log_sum(parts, parts.max(axis=1))
+        forms = self._forms[:, :-1].reshape(1, n_strata * n_clusters, -1)
+        for rows in spans(standard.shape[1], max(_PARTS_AT_ONCE // forms.shape[1], 256)):
+            [parts] = quadrics.evaluate(forms, standard[:, None, rows])
+            best, shares = _shares(parts.reshape(n_strata, n_clusters, -1))
+            densities[:, rows] = best + np.log(shares.sum(axis=1), dtype=float)
         gapped = np.flatnonzero(~complete_rows(columns))
         values = stacked(select(columns, gapped))
         for _, missing, among in self.cases(values):
@@ -198,13 +204,6 @@ class Mixture:
                 parts = peaks[:, None] - squared[:-1] / 2
                 densities[code, gapped[among]] = np.logaddexp.reduce(parts)
         return densities
-
-    @cached_property
-    def _log_parts(self) -> Floats:
-        """(n_strata x n_clusters, n_terms): gives each cluster's part of the log density."""
-        parts = self._coefficients[:, :-1] * -0.5
-        parts[..., -1] += np.maximum(self._peaks, -1e300)
-        return parts.reshape(-1, parts.shape[-1])
 
     def cases(self, values: Floats, *codes: Ints) -> Iterator[tuple[list[int], Mask, Ints]]:
         """Runs of the rows that share their codes and their gaps: those, and the rows."""
@@ -278,8 +277,10 @@ class Mixture:
         return means, mixed @ self.covariance[code, used] @ mixed.T + rest @ rest.T
 
 
-def _log_sum(parts: Floats, best: Floats) -> Floats:
-    """Over the middle axis of `parts`, which it overwrites."""
-    parts -= best[:, None]
-    np.maximum(parts, _NEGLIGIBLE, out=parts)
-    return best + np.log(np.exp(parts, out=parts).sum(axis=1))
+@np.errstate(over="ignore")
+def _shares(parts: Floats) -> tuple[Floats, Floats]:
+    """The highest logarithm along the middle axis, and each part beside that one. Those are in
+    float32, whose `exp` is several times faster, and they change only a density's seventh digit."""
+    best = parts.max(axis=1)
+    shares = np.subtract(parts, best[:, None], out=np.empty(parts.shape, np.float32))
+    return best, np.exp(np.maximum(shares, _NEGLIGIBLE, out=shares), out=shares)

@@ -21,6 +21,7 @@ from mahalpipe.stats.tails import normal_quantile, squared_at
 _SEARCHED_ROWS = 50_000
 _SEARCHED_VALUES = 2_000_000
 _FEWEST_ROWS_PER_FEATURE = 20
+_PLENTY_PER_FEATURE = 2_000
 _STACK_VALUES = 1 << 19
 
 
@@ -36,7 +37,15 @@ def _estimate(training: Training) -> Estimate:
     moments = Moments.of(drawn.values.take(rows, axis=1), drawn.codes[rows], n_strata)
     gain = np.array([mcd.consistency_factor(1 - each, rank) for each in tail.tolist()])
     weights = drawn.weights
-    if (drawn.chances < 1).any() or (weights % 1).any() or weights.sum() > max(size, len(weights)):
+    n_drawn = np.bincount(drawn.codes, minlength=n_strata)
+    if n_drawn.min() >= _PLENTY_PER_FEATURE * n_features and not training.is_weighted:
+        share = n_drawn / count  # more rows would tell next to nothing
+        moments = Moments(
+            moments.count / share, moments.mean, moments.scatter / share[:, None, None]
+        )
+    elif (
+        (drawn.chances < 1).any() or (weights % 1).any() or weights.sum() > max(size, len(weights))
+    ):
         covariance = moments.covariance() * gain[:, None, None]
         diagonals(covariance)[...] += ridge * spread**2
         exact = np.zeros(n_features)
