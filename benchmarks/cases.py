@@ -10,78 +10,53 @@ class Case:
     keys: dict = field(default_factory=dict)  # of our job
     peer: str = "outliers"
     options: dict = field(default_factory=dict)  # of the peer
-    target: tuple[float, int] | None = None  # times faster, and peak megabytes
     interface: str = "cli"
 
 
 CLASSES = {"classify": {"label": "label"}}
 GROUPS = {"group_by": ["device"]}
-DEFAULTS = {"output": {"keep": "all", "report": True}, "outliers": {"p_values": "auto"}}
+KEEP_ALL = {"output": {"keep": "all"}}
+ALL_KEPT = {"keep_all": True}
 EXPRESSIONS = ["ln(abs(x0) + 1)", "x1 * x2"]
+WHERE = "x0 > x1 OR x2 > x3"
 
 CASES = [
-    Case("tall", "tall", target=(3, 450)),
-    Case("sensor", "sensor", target=(3, 450)),
-    Case("wide", "wide", target=(2, 1000)),
-    Case("crumbs", "crumbs", target=(2, 450)),
-    Case("groups", "groups", GROUPS, "groups", target=(2, 450)),
-    Case("likelihood", "tall", CLASSES, "likelihood", target=(3, 450)),
-    Case("mcd", "tall", {"model": {"estimator": "mcd"}}, "robust", target=(4, 600)),
+    Case("Outliers", "tall"),
+    Case("Rounded readings", "sensor"),
+    Case("One row group", "slab"),
+    Case("256 features", "wide"),
+    Case("4,000 tiny files", "crumbs"),
+    Case("4,000 tiny partitions", "folders"),
+    Case("2,000 groups", "groups", GROUPS, "groups"),
+    Case("2,000 groups in time order", "groups", GROUPS | {"time": "id"}, "monitoring"),
+    Case("8 classes", "tall", CLASSES, "likelihood"),
+    Case("MCD", "tall", {"model": {"estimator": "mcd"}}, "robust"),
+    Case("Mixture", "tall", {"model": {"estimator": "mixture"}}, "forest"),
+    Case("Linear SVM", "binary", {"classify": {"label": "label", "method": "svm"}}, "svm"),
+    Case("A smaller table", "mixed"),
+    Case("The same, from Python", "mixed", interface="python"),
+    Case("The same, as a flow", "mixed", interface="flow"),
+    Case("The same, in processes", "mixed", {"engine": {"scheduler": "processes"}}),
+    Case("Every column carried", "mixed", KEEP_ALL, options=ALL_KEPT),
+    Case("Long text carried", "strings", KEEP_ALL, options=ALL_KEPT),
+    Case("A tiny table", "small", KEEP_ALL, options=ALL_KEPT),
+    Case("float32", "float32"),
+    Case("Zstandard", "zstd"),
+    Case("3 features", "narrow"),
+    Case("1,000 features", "thousand"),
+    Case("5% gaps", "nulls", options={"nulls": True, "partial": True}),
+    Case("where", "mixed", {"input": {"where": WHERE}}, options={"where": WHERE}),
     Case(
-        "svm", "binary", {"classify": {"label": "label", "method": "svm"}}, "svm", target=(4, 600)
-    ),
-    Case("slab", "slab", target=(2, 450)),
-    Case("plain", "mixed"),
-    Case("from Python", "mixed", interface="python"),
-    Case("as a flow", "mixed", interface="flow"),
-    Case("defaults", "mixed", DEFAULTS, options={"keep_all": True}),
-    Case("small", "small", DEFAULTS, options={"keep_all": True}),
-    *(Case(shape, shape) for shape in ("float32", "integers", "zstd", "narrow", "odd", "thousand")),
-    Case("4,000 partitions", "folders"),
-    Case("nulls", "nulls", options={"nulls": True}),
-    Case(
-        "partial",
-        "nulls",
-        {"outliers": {"missing": "partial"}},
-        options={"nulls": True, "partial": True},
-    ),
-    Case("long strings", "strings", {"output": {"keep": "all"}}, options={"keep_all": True}),
-    Case(
-        "where",
-        "mixed",
-        {"input": {"where": "x0 > x1 OR x2 > x3"}},
-        options={"where": "x0 > x1 OR x2 > x3"},
-    ),
-    Case(
-        "expressions",
+        "Derived features",
         "mixed",
         {"features": ["x*", *({f"f{n}": text} for n, text in enumerate(EXPRESSIONS))]},
         options={"expressions": EXPRESSIONS},
     ),
-    *(
-        Case(extra, "mixed", {"output": {"extra": [extra]}}, options={"extra": extra})
-        for extra in ("mahalanobis_sq", "log10_p_value", "euclidean", "reasons")
-    ),
-    Case(
-        "components",
-        "mixed",
-        {"output": {"extra": ["components"]}, "model": {"pca": 2}},
-        options={"extra": "components"},
-    ),
-    Case("exact", "odd", {"outliers": {"p_values": "exact"}}, options={"exact": True}),
+    Case("reasons", "mixed", {"output": {"extra": ["reasons"]}}, options={"reasons": True}),
     Case("top", "mixed", {"outliers": {"top": 1000}}, options={"top": 1000}),
     Case("fdr", "mixed", {"outliers": {"fdr": 0.05}}, options={"fdr": 0.05}),
-    Case("processes", "mixed", {"engine": {"scheduler": "processes"}}),
-    Case("S3", "mixed", interface="s3"),
     Case("100 classes", "many_classes", CLASSES, "likelihood"),
-    Case("200-feature classes", "wide_classes", CLASSES, "likelihood"),
-    Case(
-        "class extras",
-        "many_classes",
-        CLASSES | {"output": {"extra": ["class_distances", "class_probabilities"]}},
-        "likelihood",
-        {"extras": True},
-    ),
+    Case("Classes of 200 features", "wide_classes", CLASSES, "likelihood"),
     Case("50,000 groups", "many_groups", GROUPS, "groups"),
-    Case("2 GB CSV", "csv", options={"csv": True}),
+    Case("2 GB of CSV", "csv", options={"csv": True}),
 ]

@@ -48,16 +48,14 @@ SHAPES = {
     "slab": Shape(1, 8_000_000, 16, row_group=8_000_000),
     "mixed": MIXED,
     "float32": replace(MIXED, dtype="float32", seed=72),
-    "integers": replace(MIXED, dtype="int32", seed=73),
     "nulls": replace(MIXED, missing=0.05, seed=74),
     "zstd": replace(MIXED, compression="zstd", seed=75),
     "narrow": Shape(9, 1_500_000, 3, row_group=122_880, seed=76),
-    "odd": replace(MIXED, features=13, seed=77),
     "thousand": Shape(4, 25_000, 1_000, seed=78),
     "strings": Shape(4, 300_000, 12, text_length=500, seed=79),
     "many_classes": Shape(4, 250_000, 16, classes=100, seed=80),
     "wide_classes": Shape(4, 60_000, 200, seed=81),
-    "many_groups": Shape(2, 1_000_000, 8, devices=50_000, seed=82),
+    "many_groups": Shape(4, 1_500_000, 8, devices=50_000, seed=82),
     "small": Shape(2, 20_000, 5, seed=83),
     "csv": Shape(1, 6_400_000, 16, csv=True, seed=84),
     "tenth": replace(TALL, files=2, rows_per_file=800_000),
@@ -79,7 +77,7 @@ def file_table(shape, number):
     values += means.take(label, axis=1)
     if shape.decimals is not None:
         values = values.round(shape.decimals)
-    values = (1000 * values if shape.dtype == "int32" else values).astype(shape.dtype, copy=False)
+    values = values.astype(shape.dtype, copy=False)
     columns = {"id": number * n + np.arange(n), "label": label}
     for place, feature in enumerate(values):
         gaps = rng.random(n) < shape.missing if shape.missing else None

@@ -17,13 +17,9 @@ class Input:
         import polars as pl
 
         self.pl, self.options = pl, options
-        self.remote = {"storage_options": options["s3"]} if "s3" in options else {}
-        if self.remote:
-            self.files = [f"{folder}/{name}" for name in options["names"]]
-        else:
-            self.files = sorted(Path(folder).rglob("*.*"))
+        self.files = sorted(Path(folder).rglob("*.*"))
         first = self.files[0]
-        scan = pl.scan_csv(first) if "csv" in options else pl.scan_parquet(first, **self.remote)
+        scan = pl.scan_csv(first) if "csv" in options else pl.scan_parquet(first)
         self.names = scan.collect_schema().names()
         self.features = [name for name in self.names if name.startswith("x")]
         self.kept = self.names if options.get("keep_all") else ["id"]
@@ -34,7 +30,7 @@ class Input:
             if "csv" in self.options:
                 yield from pl.scan_csv(file).select(columns).collect_batches(chunk_size=500_000)
                 continue
-            frame = pl.read_parquet(file, columns=columns, **self.remote)
+            frame = pl.read_parquet(file, columns=columns)
             yield (
                 frame.filter(pl.sql_expr(self.options["where"]))
                 if "where" in self.options
@@ -96,7 +92,7 @@ def flags(squared, dof):
 
 def save(source, frame, columns, output, number):
     frame = frame.select(source.kept).with_columns(**columns)
-    frame.write_parquet(f"{output}/{number:05}.parquet", **source.remote)
+    frame.write_parquet(f"{output}/{number:05}.parquet")
 
 
 def outliers(source, output):
@@ -108,22 +104,13 @@ def outliers(source, output):
         if options.get("partial"):
             dof = np.full(len(rows), dof)
             fill_in_partial(model, rows, squared, dof)
-        columns = (
-            exact_flags(squared, dof, model.n) if options.get("exact") else flags(squared, dof)
-        )
+        columns = flags(squared, dof)
         if cutoff is not None:
             columns["is_outlier"] = squared >= cutoff
-        if "extra" in options:
-            columns |= extra_columns(options["extra"], model, rows, columns)
+        if "reasons" in options:
+            columns["reasons"] = leading_features(model, rows, columns["is_outlier"])
         del rows
         save(source, frame, columns, output, number)
-
-
-def exact_flags(squared, dof, n):
-    from scipy.special import betainc
-
-    p_value = betainc((n - dof - 1) / 2, dof / 2, 1 - squared * n / (n - 1) ** 2)
-    return {"mahalanobis": np.sqrt(squared), "p_value": p_value, "is_outlier": p_value < 0.01}
 
 
 def whole_input_cutoff(source, model):
@@ -152,36 +139,44 @@ def fill_in_partial(model, rows, squared, dof):
         )
 
 
-def extra_columns(name, model, rows, columns):
-    if name == "mahalanobis_sq":
-        return {name: columns["mahalanobis"] ** 2}
-    if name == "log10_p_value":
-        return {name: np.log10(columns["p_value"])}
-    if name == "euclidean":
-        return {name: np.linalg.norm(rows - model.mean, axis=1)}
-    if name == "components":
-        first, second = np.linalg.eigh(model.covariance)[1].T[:-3:-1] @ (rows - model.mean).T
-        return {"pc1": first, "pc2": second}
-    # For reasons, only the leading feature of each outlier: less than we give.
-    sd, flagged = np.sqrt(np.diag(model.covariance)), columns["is_outlier"]
-    values, vectors = np.linalg.eigh(model.covariance / np.outer(sd, sd))
-    shares = ((rows[flagged] - model.mean) / sd @ (vectors / np.sqrt(values)) @ vectors.T) ** 2
+def leading_features(model, rows, flagged):
+    """Only the first of each outlier: less than we give."""
+    pull = (rows[flagged] - model.mean) @ model.precision
     leading = np.full(len(rows), -1)
-    leading[flagged] = shares.argmax(axis=1)
-    return {name: leading}
+    leading[flagged] = (pull**2 / np.diag(model.precision)).argmax(axis=1)
+    return leading
 
 
-def groups(source, output):
+def groups(source, output, follow=None):
+    """`follow(device, squared)` gives the moving average of a device's next rows."""
     models = fit(source, "device")
     for number, frame in enumerate(source.frames(["id", "device"])):
-        rows, squared = source.matrix(frame, order="c"), np.empty(len(frame))
+        rows = source.matrix(frame, order="c")
+        squared, smoothed = np.empty((2, len(frame)))
         found = frame.select("device").with_row_index("row").group_by("device").agg("row")
         ends = found["row"].list.len().cum_sum().to_numpy()
         for name, members in zip(
             found["device"], np.split(found["row"].explode().to_numpy(), ends[:-1]), strict=True
         ):
-            squared[members] = models[name].squared(rows[members])
-        save(source, frame, flags(squared, rows.shape[1]), output, number)
+            squared[members] = own = models[name].squared(rows[members])
+            if follow:
+                smoothed[members] = follow(name, own)
+        columns = flags(squared, rows.shape[1]) | ({"smoothed": smoothed} if follow else {})
+        save(source, frame, columns, output, number)
+
+
+def monitoring(source, output):
+    """It gives the average no p-value, and finds no events."""
+    from scipy.signal import lfilter
+
+    states = {}
+
+    def follow(device, squared):
+        state = states.get(device, [0.85 * np.log(len(source.features))])
+        averages, states[device] = lfilter([0.15], [1, -0.85], np.log(squared), zi=state)
+        return np.exp(averages / 2)
+
+    groups(source, output, follow)
 
 
 def likelihood(source, output):
@@ -195,15 +190,6 @@ def likelihood(source, output):
             "predicted_class": np.array(labels)[deviance.argmin(axis=0)],
             "class_probability": 1 / odds.sum(axis=0),
         }
-        if source.options.get("extras"):
-            tables = {
-                "class_distances": np.sqrt(deviance - volumes),
-                "class_probabilities": odds / odds.sum(axis=0),
-            }
-            for name, table in tables.items():
-                columns[name] = source.pl.DataFrame(
-                    dict(zip(map(str, labels), table, strict=True))
-                ).to_struct()
         save(source, frame, columns, output, number)
 
 
@@ -228,38 +214,19 @@ def svm(source, output):
     save(source, frame, {"predicted_class": predicted}, output, 0)
 
 
-def floor(folder, output):
-    """No statistics: the features decoded twice, and three columns written."""
-    from concurrent.futures import ThreadPoolExecutor
+def forest(source, output):
+    from joblib import parallel_backend
+    from sklearn.ensemble import IsolationForest
 
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    files = sorted(Path(folder).iterdir())
-    features = [name for name in pq.read_schema(files[0]).names if name.startswith("x")]
-
-    def decode(file, columns):
-        parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        return [
-            b.select(range(len(columns) > len(features) and 3))
-            for b in parquet.iter_batches(1 << 17, None, columns, False)
-        ]
-
-    def rewrite(file):
-        table = pa.Table.from_batches(decode(file, ["id", *features]))
-        pq.write_table(table, Path(output) / file.name, compression="none", use_dictionary=False)
-
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        list(pool.map(lambda file: len(decode(file, features)), files))
-        list(pool.map(rewrite, files))
+    frame = source.pl.read_parquet(source.files, columns=["id", *source.features])
+    rows = source.matrix(frame)
+    estimator = IsolationForest(random_state=0, n_jobs=-1).fit(rows[:: -(-len(rows) // 50_000)])
+    with parallel_backend("threading", n_jobs=-1):
+        save(source, frame, {"score": -estimator.score_samples(rows)}, output, 0)
 
 
 if __name__ == "__main__":
-    name, folder, output, *rest = sys.argv[1:]
-    if "://" not in output:
-        Path(output).mkdir(parents=True)
-    if name == "floor":
-        floor(folder, output)
-    else:
-        peer = {each.__name__: each for each in (outliers, groups, likelihood, robust, svm)}[name]
-        peer(Input(folder, json.loads(rest[0]) if rest else {}), output)
+    name, folder, output, options = sys.argv[1:]
+    Path(output).mkdir(parents=True)
+    peers = (outliers, groups, monitoring, likelihood, robust, forest, svm)
+    {each.__name__: each for each in peers}[name](Input(folder, json.loads(options)), output)

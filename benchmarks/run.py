@@ -26,14 +26,11 @@ from timing import COMMAND, OUTPUT, header, job_file, machine, row, timed
 
 PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
 PEER_OUTPUT = WORK / "peer-output"
+PATIENCE = 15  # seconds, after which a case is not repeated
 os.environ.pop("PREFECT_API_URL", None)
 os.environ |= {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ACCESS_KEY_ID": "benchmark",
-    "AWS_SECRET_ACCESS_KEY": "benchmark",
-    "AWS_DEFAULT_REGION": "us-east-1",
 }
 
 
@@ -76,54 +73,29 @@ def contenders(case):
             lambda: timed([sys.executable, "-c", f"import mahalpipe; mahalpipe.run({str(job)!r})"]),
             peer,
         )
-    elif case.interface == "flow":
+    else:
         with server("prefect", "server", "start", "--no-ui") as address:
             environment = {"PREFECT_API_URL": f"{address}/api"}
             yield lambda: timed([*COMMAND, "run", job], environment=environment), peer
-    else:
-        with server("moto.server") as address:
-            yield on_s3(folder, address)
-
-
-def on_s3(folder, address):
-    import s3fs
-
-    fs = s3fs.S3FileSystem(endpoint_url=address, use_listings_cache=False)
-    fs.mkdir("bench")
-    fs.put(f"{folder}/", "bench/in/", recursive=True)
-    options = {"storage_options": {"endpoint_url": address}}
-    job = job_file("s3://bench/in", input=options, output={"path": "s3://bench/ours"})
-    names = sorted(path.name for path in folder.iterdir())
-    settings = {"s3": {"aws_endpoint_url": address, "aws_allow_http": "true"}, "names": names}
-
-    def fetched(command, name, local):
-        timing = timed(command, local)
-        fs.get(f"bench/{name}", str(local), recursive=True)
-        fs.rm(f"bench/{name}", recursive=True)
-        return timing
-
-    peer = [*PEERS, "outliers", "s3://bench/in", "s3://bench/peer", json.dumps(settings)]
-    return lambda: fetched([*COMMAND, "run", job], "ours", OUTPUT), lambda: fetched(
-        peer, "peer", PEER_OUTPUT
-    )
 
 
 def check_agreement(case):
-    """MCD's samples differ, and LIBLINEAR's loss is the squared hinge: those get some room."""
+    """Only the same statistics can agree. The peers' p-values are chi-square, where ours may be
+    empirical, and they fit on complete rows, on other samples or with another loss."""
     classes = "classify" in case.keys
-    names = ["id", "predicted_class"] if classes else ["id", "mahalanobis", "p_value", "is_outlier"]
+    names = ["id"] + ["predicted_class" if classes else "mahalanobis"] * (case.peer != "forest")
     ours, theirs = (
-        pl.read_parquet(files_in(folder), columns=names)
+        pl.read_parquet(files_in(folder), columns=names).sort("id")
         for folder in (OUTPUT / "scores", PEER_OUTPUT)
     )
     assert ours["id"].equals(theirs["id"]), case.name
-    same = (ours[names[-1]].fill_null(0) == theirs[names[-1]]).mean()
-    assert same > (0.99 if case.peer in ("robust", "svm") else 0.99999), (case.name, same)
-    if not classes:
-        tolerance = 0.05 if case.peer == "robust" else 1e-8
+    if classes:
+        same = (ours["predicted_class"] == theirs["predicted_class"]).mean()
+        assert same > (0.99 if case.peer == "svm" else 0.99999), (case.name, same)
+    elif case.peer != "forest":
+        exact = case.peer != "robust" and "nulls" not in case.options
+        tolerance = 1e-8 if exact else 0.05
         np.testing.assert_allclose(ours["mahalanobis"], theirs["mahalanobis"], rtol=tolerance)
-    if case.peer == "outliers" and case.name != "small":  # where `auto` is the exact law
-        np.testing.assert_allclose(ours["p_value"], theirs["p_value"], atol=1e-6)
 
 
 def main():
@@ -137,49 +109,28 @@ def main():
     os.sync()  # so that no case pays for flushing the data
 
     print(machine())
-    header(
-        "Case",
-        "Rows x features",
-        "Ours",
-        "Peer",
-        "Faster by",
-        "Our peak",
-        "Peer's peak",
-        "Over floor",
-        "Target",
-    )
+    header("Job", "Rows x features", "Ours", "Peer", "Faster by", "Our peak", "Peer's peak")
     for case in cases:
-        shape, ours, theirs, floors = SHAPES[case.shape], [], [], []
+        shape = SHAPES[case.shape]
+        ours = []
+        theirs = []
         for file in files_in(made(case.shape)):  # into the page cache
-            with file.open("rb") as stream:
-                while stream.read(1 << 24):
-                    pass
+            file.read_bytes()
         with contenders(case) as (time_ours, time_peer):
-            for _ in range(arguments.repeats):
-                if case.target:
-                    floors.append(timed([*PEERS, "floor", made(case.shape), OUTPUT]).seconds)
+            while (
+                len(ours) < arguments.repeats and sum(t.seconds for t in ours + theirs) < PATIENCE
+            ):
                 ours.append(time_ours())
                 theirs.append(time_peer())
-                if not case.target and sum(each.seconds for each in ours + theirs) > 12:
-                    break
         check_agreement(case)
         seconds, peer_seconds = (median(t.seconds for t in each) for each in (ours, theirs))
-        peak, peer_peak = (max(t.megabytes for t in each) for each in (ours, theirs))
-        target = over_floor = ""
-        if case.target:
-            met = peer_seconds / seconds >= case.target[0] and peak <= case.target[1]
-            target = f"{case.target[0]}x, {case.target[1]:,} MB: {'met' if met else 'missed'}"
-            over_floor = f"{seconds / median(floors):.1f}x"
         row(
             case.name,
             f"{shape.rows / 1e6:.3g}M x {shape.features:,}",
             f"{seconds:.2f} s",
             f"{peer_seconds:.2f} s",
-            f"{peer_seconds / seconds:.2f}x",
-            f"{peak:,.0f} MB",
-            f"{peer_peak:,.0f} MB",
-            over_floor,
-            target,
+            f"{peer_seconds / seconds:.1f}x",
+            *(f"{max(t.megabytes for t in each):,.0f} MB" for each in (ours, theirs)),
         )
 
 

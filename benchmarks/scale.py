@@ -22,16 +22,11 @@ from datasets import TALL, WORK, Shape, file_table, made, parameters, write_file
 from timing import COMMAND, OUTPUT, header, job_file, machine, row, timed
 
 METHODS = {
-    **{
-        name: {"model": {"estimator": name}}
-        for name in ("sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity")
-    },
-    **{
-        name: {"classify": {"label": "label", "method": name}}
-        for name in ("minimum_distance", "mahalanobis", "maximum_likelihood")
-    },
-    "linear svm": {"classify": {"label": "label", "method": "svm", "priors": "equal"}},
-    "rbf svm": {"classify": {"label": "label", "method": "svm", "svm": {"kernel": "rbf"}}},
+    "Defaults": {},
+    "`time`": {"time": "id"},
+    "`mcd`": {"model": {"estimator": "mcd"}},
+    "`mixture`": {"model": {"estimator": "mixture"}},
+    "8 classes": {"classify": {"label": "label"}},
 }
 
 
@@ -114,9 +109,8 @@ def huge():
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda number: write_file(shape, number, folder), range(shape.files)))
         size = sum(file.stat().st_size for file in folder.iterdir())
-        found = timed(
-            [*COMMAND, "run", job_file(folder, engine={"memory": "500MB"}, output={"report": True})]
-        )
+        in_order = timed([*COMMAND, "run", job_file(folder, time="id")])
+        found = timed([*COMMAND, "run", job_file(folder)])
         model, summary = mahalpipe.load(OUTPUT), json.loads((OUTPUT / "summary.json").read_text())
         written = sum(pq.read_metadata(file).num_rows for file in OUTPUT.glob("scores/*.parquet"))
     finally:
@@ -134,8 +128,8 @@ def huge():
     }
     assert written == n and all(np.abs(each).max() < 4.5 for each in errors.values()), errors
     header(f"{size / 1e9:.0f} GB, {n / 1e6:.0f}M x {shape.features}", "Measured")
-    row("Time for both passes", f"{found.seconds:.0f} s: {n / found.seconds / 1e6:.1f}M rows/s")
-    row("Peak, with `engine.memory: 500MB`", f"{found.megabytes:.0f} MB")
+    for name, each in {"Defaults": found, "With `time`": in_order}.items():
+        row(name, f"{each.seconds:.0f} s, {each.megabytes:.0f} MB")
     row("Outliers at alpha 0.01", f"{summary['outlier_rate']:.4%}")
     row(
         "Largest error, in standard errors",

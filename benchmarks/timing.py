@@ -35,6 +35,7 @@ def timed(command, fresh=OUTPUT, environment=None):
     """`fresh` is a folder to remove first."""
     if fresh:
         shutil.rmtree(fresh, ignore_errors=True)
+    os.sync()  # so that no run pays for flushing the last
     launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
     result = subprocess.run(
         launch, capture_output=True, text=True, env=os.environ | (environment or {})
@@ -46,12 +47,11 @@ def timed(command, fresh=OUTPUT, environment=None):
 
 
 def job_file(source, **keys):
-    """The job that the peers do, with `keys` laid over each section."""
+    """The default job, with `keys` laid over each section."""
     job = {
         "input": {"path": str(source)},
         "features": ["x*"],
-        "outliers": {"p_values": "chi2"},
-        "output": {"path": str(OUTPUT), "keep": ["id"], "report": False},
+        "output": {"path": str(OUTPUT), "keep": ["id"]},
     }
     for key, value in keys.items():
         job[key] = job.get(key, {}) | value if isinstance(value, dict) else value

@@ -43,10 +43,10 @@ def test_every_shipped_job_runs(clone, name):
     assert summary["model_id"] in Path(summary["output"], "report.html").read_text()
 
 
-@pytest.mark.parametrize("name", ["walkthrough.md", "python.md"])
+@pytest.mark.parametrize("name", ["cleaning.md", "classifying.md", "embeddings.md", "python.md"])
 def test_the_commands_and_the_code_run(clone, name):
     examples, names = blocks(ROOT / "docs" / name, "sh", "python"), {}
-    assert len(examples) > 3
+    assert len(examples) > 2
     for language, text in examples:
         if language == "sh":
             subprocess.run(["bash", "-ec", text], check=True)

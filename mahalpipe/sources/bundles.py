@@ -17,7 +17,7 @@ from mahalpipe.sources.units import FilePiece, FileUnit, Unit
 
 _FEWEST_UNITS = 128  # with fewer, each stands alone, so that a new file disturbs no other
 _USUAL_MEMBERS = 64
-_TINY_ROWS = 1 << 13
+_TINY_ROWS = 1 << 14
 _TINY_BYTES = 1 << 21
 _MOST_BYTES = 1 << 23
 _MOST_ROWS = 1 << 17
