@@ -122,6 +122,8 @@ def main():
             ):
                 ours.append(time_ours())
                 theirs.append(time_peer())
+                if sum(each.seconds for each in ours + theirs) > PATIENCE:
+                    break
         check_agreement(case)
         seconds, peer_seconds = (median(t.seconds for t in each) for each in (ours, theirs))
         row(
