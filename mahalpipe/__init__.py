@@ -7,7 +7,7 @@ from mahalpipe.errors import DataError, DataWarning, JobError, MahalpipeError, R
 from mahalpipe.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from mahalpipe.api import Job, Model, compare, distance, fit, load, load_job, run
+    from mahalpipe.api import Job, Model, Report, compare, distance, fit, load, load_job, run
 
 __all__ = [
     "DataError",
@@ -16,6 +16,7 @@ __all__ = [
     "JobError",
     "MahalpipeError",
     "Model",
+    "Report",
     "RunError",
     "UserError",
     "__version__",

@@ -2,8 +2,8 @@ import csv
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
-import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -118,7 +118,7 @@ def test_an_empty_table_scores_as_empty(kind):
         (lambda: mahalpipe.fit(B).score(B, model={"estimator": "mcd"}), "fitted with auto"),
         (lambda: mahalpipe.fit(B).score(B, input={"null_values": {"x9": 1}}), "no column `x9`"),
         (lambda: mahalpipe.fit(B, input={"where": "x0 > 0"}, train={}), "would ignore"),
-        (lambda: mahalpipe.fit(duckdb.sql("select 1 as x")), "convert it to pandas"),
+        (lambda: mahalpipe.fit(SimpleNamespace(columns=["x"])), "convert it to pandas"),
         (lambda: mahalpipe.fit(pl.Series([1, 2])), "not a Series"),
         (
             lambda: mahalpipe.distance(FRAME.iloc[0][::-1], FRAME.mean(), covariance=FRAME.cov()),

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from mahalpipe.api.distances import distance
 from mahalpipe.api.models import Model, compare, fit, load
+from mahalpipe.api.reports import Report
 from mahalpipe.errors import warn_of
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.loading import JobLike
 from mahalpipe.report.summary import RunSummary
 
-__all__ = ["Job", "Model", "compare", "distance", "fit", "load", "load_job", "run"]
+__all__ = ["Job", "Model", "Report", "compare", "distance", "fit", "load", "load_job", "run"]
 
 
 def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> RunSummary:

@@ -44,6 +44,11 @@ def _pandas(frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Ta
     if rows is not None:
         frame = frame.iloc[rows]
 
+    try:
+        text = pd.StringDtype("pyarrow", np.nan)
+    except TypeError:  # pandas 2.2 has another name for it
+        text = pd.StringDtype("pyarrow_numpy")
+
     def values(column: pa.ChunkedArray) -> Any:
         # NumPy's booleans and integers have no null.
         if column.type == pa.bool_():
@@ -51,7 +56,7 @@ def _pandas(frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Ta
         if pa.types.is_integer(column.type) and column.null_count:
             return pd.array(column.to_pandas(types_mapper=pd.ArrowDtype))
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            return pd.StringDtype("pyarrow", np.nan).__from_arrow__(column)
+            return text.__from_arrow__(column)
         return column.to_numpy()
 
     added = {name: values(scores[name]) for name in scores.column_names}

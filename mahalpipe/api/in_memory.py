@@ -11,7 +11,7 @@ import pyarrow as pa
 from mahalpipe.api import frames
 from mahalpipe.api.inputs import wide_input, with_dataset
 from mahalpipe.engine import Engine
-from mahalpipe.engine.passes import Parts, run_pass
+from mahalpipe.engine.passes import Parts, S, merge, run_pass
 from mahalpipe.errors import UserError, warn_of
 from mahalpipe.fitting.rows import Passes, TrainingRows
 from mahalpipe.fitting.training import Training
@@ -20,6 +20,7 @@ from mahalpipe.job.schema import Output
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring import columns as output_columns
+from mahalpipe.scoring.events import Events
 from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.scoring.tracker import Prepared, Tracker, no_states
 from mahalpipe.sources.batches import Batch
@@ -42,17 +43,10 @@ def _scored(
     # Files must be read for their columns; a table in memory has them already.
     read = keep + catalog.partition_columns if is_path(data) else []
     carried = output_columns.carried_schema(catalog, read)
-    model = _recognising(model, dataset, engine)
+    model = recognising(model, dataset, engine)
     scorer = Scorer.make(job, model, dataset, read).with_cutoff(engine, dataset)
-    part_of = partial(_part, scorer, job.output, carried)
-    if model.spec.time:
-        batches = [batch for unit in dataset.units for batch in scorer.reader.batches(unit)]
-        prepared = engine.map_here(partial(Prepared.of, scorer), batches)
-        parts = tuple(map(part_of, batches, Tracker(scorer, no_states(model)).judge(prepared)))
-    else:
-        step = partial(_score_batch, scorer, part_of)
-        found = run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes)
-        parts = found.items if found else ()
+    found, _ = over_verdicts(scorer, dataset, engine, partial(_part, scorer, job.output, carried))
+    parts = found.items if found else ()
     warn_of(dataset.warnings)
     if parts:
         scores = pa.Table.from_batches([part.scores for part in parts])
@@ -68,29 +62,49 @@ def _scored(
     return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores)
 
 
-def _recognising(model: FittedModel, dataset: Dataset[Unit], engine: Engine) -> FittedModel:
-    """The model, told that these are the very rows that it was fitted on if they have the same
-    number and mean. The law of a large fit may need to know, and cannot tell by itself."""
-    provenance = model.provenance
+def over_verdicts(
+    scorer: Scorer, dataset: Dataset[Unit], engine: Engine, summarise: Callable[[Batch, Verdict], S]
+) -> tuple[S | None, Events | None]:
+    """The merged summaries of the judged batches, and under `time` the events."""
+    if not scorer.model.spec.time:
+        step = partial(_judged, scorer, summarise)
+        return run_pass(engine, "Scoring", dataset, scorer.reader, step, scorer.shared_bytes), None
+    batches = [batch for unit in dataset.units for batch in scorer.reader.batches(unit)]
+    tracker = Tracker(scorer, no_states(scorer.model))
+    verdicts = tracker.judge(engine.map_here(partial(Prepared.of, scorer), batches))
+    total = None
+    for summary in map(summarise, batches, verdicts):
+        total = merge(total, summary)
+    return total, tracker.events
+
+
+def _judged(scorer: Scorer, summarise: Callable[[Batch, Verdict], S], batch: Batch) -> S:
+    return summarise(batch, scorer.judge(batch))
+
+
+def recognising(model: FittedModel, dataset: Dataset[Unit], engine: Engine) -> FittedModel:
+    """The model, told if these are the very rows that it was fitted on. The law of a large fit
+    may need to know, and cannot tell by itself."""
     must_be_told = model.law.tells_fitted_rows_apart and not model.law.recognises_rows
-    if (
-        dataset.n_rows != provenance.rows_total
-        or provenance.survey_mean is None
-        or not must_be_told
-    ):
+    if not (must_be_told and are_fitted_rows(model, dataset, engine)):
         return model
+    identities = tuple(piece.identity for unit in dataset.units for piece in unit.pieces)
+    return replace(model, provenance=replace(model.provenance, identities=identities))
+
+
+def are_fitted_rows(model: FittedModel, dataset: Dataset[Unit], engine: Engine) -> bool:
+    """Whether they have the number and the mean of those."""
+    provenance = model.provenance
+    if dataset.n_rows != provenance.rows_total or provenance.survey_mean is None:
+        return False
     try:
         filtered = dataset.filtered_by(provenance.where, "train")
         rows = TrainingRows.make(filtered, model.features, model.spec, refuse_missing=False)
         found = Training.start(rows, Passes(engine), uses_gaps=True).survey_mean
     except UserError:  # such as a missing label column: then they are other rows
-        return model
-    if not np.allclose(
-        found, provenance.survey_mean, rtol=1e-13, atol=1e-9 * model.overall.factor.sd[0]
-    ):
-        return model
-    identities = tuple(piece.identity for unit in dataset.units for piece in unit.pieces)
-    return replace(model, provenance=replace(provenance, identities=identities))
+        return False
+    tolerance = 1e-9 * model.overall.factor.sd[0]
+    return np.allclose(found, provenance.survey_mean, rtol=1e-13, atol=tolerance)
 
 
 class _Part(NamedTuple):
@@ -100,15 +114,9 @@ class _Part(NamedTuple):
     rows: Ints  # their numbers in the table
 
 
-def _score_batch(
-    scorer: Scorer, part_of: Callable[[Batch, Verdict], _Part], batch: Batch
-) -> Parts[_Part]:
-    return Parts((part_of(batch, scorer.judge(batch)),))
-
-
 def _part(
     scorer: Scorer, output: Output, carried: pa.Schema, batch: Batch, verdict: Verdict
-) -> _Part:
+) -> Parts[_Part]:
     scores = output_columns.result_batch(scorer, batch, verdict, carried, output)
     rows = batch.unit.pieces[0].first_row + batch.positions()
-    return _Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows)
+    return Parts((_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows),))

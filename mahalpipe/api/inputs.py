@@ -4,7 +4,7 @@ import inspect
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from mahalpipe.api.frames import to_polars
@@ -17,9 +17,10 @@ from mahalpipe.pipeline.failures import explained
 from mahalpipe.sources.bad_files import without_bad_files
 from mahalpipe.sources.copies import Copies, csv_needs
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.memory import kind_of
+from mahalpipe.sources.memory import array_columns, is_array, is_lazy, kind_of
 from mahalpipe.sources.open import Opener, is_path
 from mahalpipe.sources.pivot.columns import after_pivot
+from mahalpipe.sources.spill import Spill, parts_of, spill_part
 from mahalpipe.sources.units import Unit
 from mahalpipe.storage import Store
 
@@ -64,7 +65,7 @@ def settings_for(data: Any, sections: Mapping[str, Any]) -> Settings:
 def wide_input(data: Any, job: Settings, saved: FittedModel) -> tuple[Any, Settings]:
     """A long table as the wide one that its scores join, in the same library, and the job for
     that. Anything else is returned as it is."""
-    if is_path(data) or not job.input.pivot:
+    if is_path(data) or is_lazy(data) or not job.input.pivot:
         return data, job
     copies = Copies(Engine(job.engine), Cache(Store(), ""), csv_needs(job, saved))
     wide, warnings = Opener(copies).wide_table(data, job.input, "input")
@@ -72,6 +73,24 @@ def wide_input(data: Any, job: Settings, saved: FittedModel) -> tuple[Any, Setti
     if kind_of(data) != "pyarrow":
         wide = wide.to_pandas() if kind_of(data) == "pandas" else to_polars(wide)
     return wide, job.model_copy(update={"input": after_pivot(job.input)})
+
+
+def names_for_array(model: FittedModel, row_shape: tuple[int, ...]) -> list[str]:
+    """Those that the fit gave an array this wide, or else the features."""
+    names = model.provenance.array_columns
+    return names if names and (len(names),) == row_shape else model.feature_names
+
+
+def spilled(data: Any, folder: str, array_names: Sequence[str] | None) -> Spill:
+    """Reads a lazy table, once."""
+    if is_array(data):
+        array_names = array_columns(data.shape, array_names)
+    keep = partial(spill_part, folder, array_names)
+    if kind_of(data) != "dask":
+        return Spill.of(map(keep, parts_of(data)))
+    from mahalpipe.engine.partitions import each_partition
+
+    return Spill.of(each_partition(data, keep))
 
 
 def with_dataset(
@@ -86,9 +105,11 @@ def with_dataset(
     with explained(job), ExitStack() as stack:
         settings = job.engine
         scratch = ""
-        if is_path(data):
+        if is_path(data) or is_lazy(data):
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mahalpipe-"))
-        elif settings.scheduler is None:
+        if is_lazy(data):
+            data = spilled(data, scratch, array_names).dataset(source)
+        if not is_path(data) and settings.scheduler is None:
             # A table is already here, so a cluster that merely happens to be active is passed over.
             settings = settings.model_copy(update={"scheduler": "threads"})
         engine = stack.enter_context(Engine(settings))

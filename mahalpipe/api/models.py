@@ -3,15 +3,24 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mahalpipe.api.in_memory import score_table
-from mahalpipe.api.inputs import Section, explaining_keywords, settings_for, with_dataset
+from mahalpipe.api.inputs import (
+    Section,
+    explaining_keywords,
+    names_for_array,
+    settings_for,
+    with_dataset,
+)
+from mahalpipe.api.lazy import require_independent_rows, score_lazily
 from mahalpipe.api.order import require_one_order
+from mahalpipe.api.reports import Report, report_on
+from mahalpipe.api.rows import OneRow
 from mahalpipe.encoding import plain
 from mahalpipe.engine import Engine
 from mahalpipe.errors import DataError, JobError, listed, warn_of
@@ -31,7 +40,7 @@ from mahalpipe.scoring import columns as output_columns
 from mahalpipe.sources import roles
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
-from mahalpipe.sources.memory import kind_of
+from mahalpipe.sources.memory import is_array, is_lazy
 from mahalpipe.sources.open import is_path
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats, diagonals
@@ -83,6 +92,19 @@ class Model:
     def rank(self) -> int:
         return self.fitted.rank
 
+    @cached_property
+    def threshold(self) -> float | Floats | None:
+        """The distance beyond which a new, complete row is an outlier, or one for each group in
+        `keys`. None where distance alone does not decide."""
+        model = self.fitted
+        decision = model.decision
+        if decision.rule == "distance":
+            return decision.limit
+        if decision.spans_input or model.mixture or model.spec.time or model.strata.label:
+            return None
+        distances = np.sqrt(model.squared_at(decision.limit, np.arange(len(model.strata))))
+        return self._by_key(distances) if model.strata.group_by else float(distances[0])
+
     @property
     def model_id(self) -> str:
         return self.fitted.model_id
@@ -109,6 +131,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.model_id}: {len(self.features)} features, rank {self.rank}>"
 
+    def _repr_html_(self) -> str:
+        from mahalpipe.report.page import render_model
+
+        return render_model(self.fitted, self.summary)
+
     def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write JSON to `path`. A large model puts an .npz file beside it."""
         location = _location(path)
@@ -128,7 +155,8 @@ class Model:
         group_by: str | Sequence[str] | None = None,
     ) -> Any:
         """The table with its scores: pandas, Polars or Arrow as given, and Polars for a path.
-        An array gives a Polars frame of the scores alone.
+        An array gives a Polars frame of the scores alone. Dask and a LazyFrame stay lazy, and an
+        Arrow stream gives a RecordBatchReader.
 
         Each keyword is the job's section of that name. `outliers` and `classify.reject` override
         the model's own. Any setting of the fit that is stated must match it.
@@ -143,7 +171,41 @@ class Model:
             model=model,
             group_by=group_by,
         )
-        return score_table(data, job, fitted, self._names_for(data))
+        if not is_lazy(data):
+            return score_table(data, job, fitted, self._names_for(data))
+        if engine:
+            raise JobError("A lazy table is scored by whatever computes it. Leave `engine` out.")
+        return score_lazily(data, job, fitted, self._names_for(data))
+
+    def score_one(self, row: Any) -> dict[str, Any]:
+        """The columns that `score` would add to one row: a dict by column name, or a vector."""
+        return self._one_row.score(row)
+
+    @cached_property
+    def _one_row(self) -> OneRow:
+        job, fitted = self._job(None, output={"keep": [], "rows": "all"})
+        require_independent_rows(job, fitted, "`score_one` has one", "Use `score` on a table.")
+        return OneRow.of(job, fitted)
+
+    @explaining_keywords
+    def report(
+        self,
+        data: Any,
+        path: PathLike | None = None,
+        *,
+        outliers: Section | None = None,
+        input: Section | None = None,
+        engine: Section | None = None,
+    ) -> Report:
+        """The page that a run would write for `data`, which is anything that `fit` takes. It is
+        written to any `path`, and displays in a notebook."""
+        job, fitted = self._job(data, outliers=outliers, input=input, engine=engine)
+        work = partial(report_on, job, fitted)
+        report = with_dataset(work, data, job, job.input, fitted, self._names_for(data))
+        if path is not None:
+            location = _location(path)
+            store_for(location, job.input.storage_options).write(location, report.html.encode())
+        return report
 
     @explaining_keywords
     def holdout_evaluation(
@@ -184,10 +246,9 @@ class Model:
         return job, adopted(self.fitted, job, "the model", borrowed=True)
 
     def _names_for(self, data: Any) -> Sequence[str] | None:
-        if is_path(data) or kind_of(data) != "numpy":
+        if is_path(data) or not is_array(data):
             return None
-        names = self.fitted.provenance.array_columns
-        return names if names and (len(names),) == np.shape(data)[1:] else self.features
+        return names_for_array(self.fitted, np.shape(data)[1:])
 
 
 @explaining_keywords
@@ -209,7 +270,8 @@ def fit(
     engine: Section | None = None,
     name: str | None = None,
 ) -> Model:
-    """Fit on a path, or on a pandas, Polars, Arrow or NumPy table.
+    """Fit on a path, on a pandas, Polars, Arrow or NumPy table, or on one that need not fit in
+    memory: from Dask, a LazyFrame, a PyArrow Dataset or anything with `__arrow_c_stream__`.
 
     Each keyword but `columns` is the job's setting of that name. An array's columns are named by
     `columns`, or by `features` if it lists one name for each, or else x0, x1, ...
@@ -238,7 +300,7 @@ def fit(
     if job.train and (job.input.where or job.input.window):
         raise JobError("With `train`, the fit would ignore `input.where` and `input.window`.")
     names = None if columns is None else list(map(str, columns))
-    if not is_path(data) and kind_of(data) == "numpy":
+    if not is_path(data) and is_array(data):
         names = names or _names_from_features(job, np.shape(data)[-1] if np.ndim(data) else 0)
     elif names:
         raise JobError("`columns` names the columns of an array. Choose a table's with `features`.")

@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from mahalpipe.job import Job
+from mahalpipe.job import Settings
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report import charts, class_figures, outlier_figures, text, time_figures
 from mahalpipe.scoring.plane import Plane
@@ -19,13 +19,51 @@ _SETTINGS_CHARACTERS = 100_000
 
 
 def render(
-    job: Job,
+    job: Settings,
     model: FittedModel,
     summary: text.Facts,
     tally: Tally,
     partitions: list[dict[str, Any]],
+    stated: dict[str, Any] | None = None,
 ) -> bytes:
-    """`partitions` covers the whole output; `tally`, the rows scored by this model."""
+    """`partitions` covers the whole output; `tally`, the rows scored by this model. `stated`
+    are settings to show in place of the job's."""
+    with np.errstate(all="ignore"):
+        figures = _figures(job, model, summary, tally, partitions)
+    stated = stated or job.model_dump(mode="json", exclude_unset=True)
+    settings = yaml.safe_dump(stated, allow_unicode=True, sort_keys=False, default_flow_style=None)
+    page = (
+        _environment()
+        .get_template("page.html")
+        .render(
+            figures,
+            summary=summary,
+            text=text,
+            tallied=int(tally.notes.counts.sum()),
+            sampled=tally.sample.shape[1],
+            worst_partitions=sorted(partitions, key=lambda each: -(each["outlier_rate"] or 0))[:5],
+            settings=charts.shortened(settings, _SETTINGS_CHARACTERS),
+            has_secrets=bool(job.training.storage_options or job.output_storage_options),
+            version=VERSION,
+        )
+    )
+    return page.encode(errors="replace")
+
+
+def render_model(model: FittedModel, summary: text.Facts) -> str:
+    """A fragment that describes a model, for a notebook."""
+    overall = model.overall
+    spread = np.sqrt(np.diagonal(overall.covariance[0]))
+    decision = model.decision
+    facts = dict(text.model_facts(summary, model.provenance.rows))
+    facts["Rule"] = text.rule_text({"rule": {decision.rule: decision.limit}})
+    facts["P-values"] = model.law.name
+    features = list(zip(model.feature_names, overall.mean[0], spread, strict=True))
+    template = _environment().get_template("model.html")
+    return template.render(facts=facts, features=features, warnings=summary["warnings"])
+
+
+def _environment() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -39,26 +77,11 @@ def render(
         "short": charts.shortened,
         "commas": "{:,.0f}".format,
     }
-    with np.errstate(all="ignore"):
-        figures = _figures(job, model, summary, tally, partitions)
-    stated = job.model_dump(mode="json", exclude_unset=True)
-    settings = yaml.safe_dump(stated, allow_unicode=True, sort_keys=False, default_flow_style=None)
-    page = environment.get_template("page.html").render(
-        figures,
-        summary=summary,
-        text=text,
-        tallied=int(tally.notes.counts.sum()),
-        sampled=tally.sample.shape[1],
-        worst_partitions=sorted(partitions, key=lambda each: -(each["outlier_rate"] or 0))[:5],
-        settings=charts.shortened(settings, _SETTINGS_CHARACTERS),
-        has_secrets=bool(job.training.storage_options or job.output_storage_options),
-        version=VERSION,
-    )
-    return page.encode(errors="replace")
+    return environment
 
 
 def _figures(
-    job: Job,
+    job: Settings,
     model: FittedModel,
     summary: text.Facts,
     tally: Tally,

@@ -14,10 +14,11 @@ from mahalpipe.sources.arrow import MatrixBatch, to_arrow
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.files.parquet import ReadRequest, coalesced
+from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import spans
 
-_UNIT_ROWS = 1 << 18
-_TITLE = "the table"
+UNIT_ROWS = 1 << 18
+TITLE = "the table"
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +29,7 @@ class TableUnit:
     schema: pa.Schema
     first_row: int
     partition = ""
-    name = identity = _TITLE
+    name = identity = TITLE
 
     @property
     def n_rows(self) -> int:
@@ -49,17 +50,61 @@ class TableUnit:
 
 
 def kind_of(table: Any) -> str:
-    """pandas, polars, pyarrow or numpy, found without importing any of them."""
-    libraries = {each.__module__.partition(".")[0] for each in type(table).__mro__}
-    for name in ("pandas", "polars", "pyarrow"):
-        if name in libraries:
-            return name
+    """pandas, polars, pyarrow or numpy for a table in memory. Otherwise dask, lazy (Polars) or
+    stream, which become a spill once read. Found without importing any of them."""
+    kind = type(table)
+    libraries = {each.__module__.partition(".")[0] for each in kind.__mro__}
+    if isinstance(table, Dataset):
+        return "spill"
+    if "dask" in libraries:
+        return "dask"
+    if "pandas" in libraries:
+        return "pandas"
+    if "polars" in libraries:
+        return "lazy" if hasattr(kind, "collect_batches") else "polars"
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return "pyarrow"
+    if hasattr(kind, "__arrow_c_stream__"):
+        return "stream"
+    if "pyarrow" in libraries:
+        return "stream" if hasattr(kind, "scanner") or hasattr(kind, "to_reader") else "pyarrow"
     if hasattr(table, "columns"):  # as an array it would lose its names
         raise DataError(
-            f"A {type(table).__module__}.{type(table).__name__} is no table that mahalpipe takes. "
+            f"A {kind.__module__}.{kind.__name__} is no table that mahalpipe takes. "
             "Pass the path of its files, or convert it to pandas, Polars or Arrow."
         )
     return "numpy"
+
+
+def is_lazy(table: Any) -> bool:
+    return kind_of(table) in ("dask", "lazy", "stream")
+
+
+def is_array(table: Any) -> bool:
+    """Whether its columns have places but no names."""
+    kind = kind_of(table)
+    return kind == "numpy" or (kind == "dask" and hasattr(type(table), "rechunk"))
+
+
+def array_columns(shape: tuple[int, ...], names: Sequence[str] | None) -> list[str]:
+    """`names`, or else x0, x1, ..."""
+    if len(shape) != 2:
+        raise DataError(f"The array has shape {shape}. Reshape it to (rows, features).")
+    if names and len(names) != shape[1]:
+        raise DataError(
+            f"The array has {shape[1]} columns, but there are {len(names)} features. "
+            "Pass one column per feature, with shape (rows, features)."
+        )
+    return list(names or (f"x{place}" for place in range(shape[1])))
+
+
+def arrow_table(table: Any, array_names: Sequence[str] | None = None) -> pa.Table:
+    """From any table in memory."""
+    if kind_of(table) == "numpy":
+        matrix = _matrix(table)
+        names = array_columns(matrix.shape, array_names)
+        return pa.Table.from_arrays(list(map(to_arrow, matrix.T)), names=names)
+    return _from_pandas(table) if kind_of(table) == "pandas" else _from_arrow(table)
 
 
 def table_dataset(
@@ -68,7 +113,7 @@ def table_dataset(
     section: str,
     array_names: Sequence[str] | None = None,
     as_matrix: bool = True,
-) -> Dataset[TableUnit]:
+) -> Dataset[Unit]:
     """An array's columns take `array_names`, or else x0, x1, ... `as_matrix` lets a frame of
     floats be read as an array."""
     for_text = source.csv and source.csv.model_fields_set - {"date_format"}
@@ -77,29 +122,26 @@ def table_dataset(
             f"For a table in memory, `{section}` takes only `where`, `null_values`, `pivot` and "
             "`csv.date_format`."
         )
+    if isinstance(table, Dataset):  # the spill of a lazy table
+        return table.under(source, section)
     if kind_of(table) == "numpy":
         rows = _matrix(table)
-        names = list(array_names or (f"x{place}" for place in range(rows.shape[1])))
-        if len(names) != rows.shape[1]:
-            raise DataError(
-                f"The array has {rows.shape[1]} columns, but there are {len(names)} features. "
-                "Pass one column per feature, with shape (rows, features)."
-            )
+        names = array_columns(rows.shape, array_names)
         catalog = _matrix_catalog(tuple(names), rows.dtype)
     elif as_matrix and kind_of(table) == "pandas" and _is_one_matrix(table):
         rows = table.to_numpy()
         catalog = _matrix_catalog(tuple(map(str, table.columns.tolist())), rows.dtype)
     else:
-        rows = _from_pandas(table) if kind_of(table) == "pandas" else _from_arrow(table)
-        catalog = Catalog([(_TITLE, rows.schema)], [], source.date_format)
+        rows = arrow_table(table)
+        catalog = Catalog([(TITLE, rows.schema)], [], source.date_format)
     schema = catalog.schemas[0][1]
-    units = [TableUnit(rows[run], schema, run.start) for run in spans(len(rows), _UNIT_ROWS)]
-    return Dataset(_TITLE, catalog, units).under(source, section)
+    units = [TableUnit(rows[run], schema, run.start) for run in spans(len(rows), UNIT_ROWS)]
+    return Dataset(TITLE, catalog, units).under(source, section)
 
 
 @lru_cache(maxsize=16)
 def _matrix_catalog(names: tuple[str, ...], dtype: np.dtype) -> Catalog:
-    return Catalog([(_TITLE, pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names]))])
+    return Catalog([(TITLE, pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names]))])
 
 
 def _is_one_matrix(frame: Any) -> bool:
@@ -125,14 +167,10 @@ def _matrix(table: Any) -> np.ndarray:
         raise DataError(
             f"Expected a path, a pandas, Polars or Arrow table, or an array of numbers ({error})."
         ) from None
-    if matrix.ndim != 2:
-        raise DataError(f"The array has shape {matrix.shape}. Reshape it to (rows, features).")
     return matrix
 
 
 def _from_arrow(table: Any) -> pa.Table:
-    if hasattr(table, "collect"):
-        raise DataError("A LazyFrame has no rows yet. Collect it, or pass the path of its files.")
     if kind_of(table) != "polars":
         return pa.table(table)
     import polars as pl
