@@ -92,6 +92,14 @@ def test_dask_computes_each_block_once_to_fit_and_none_to_plan_the_scores():
     assert_allclose(squared(result), oracle(ROWS))
 
 
+def test_dask_can_write_columns_that_are_nested_or_null_in_some_parts(tmp_path):
+    frame = LAZY["dask"](table(ROWS, kind=np.arange(900) % 2))
+    model = mahalpipe.fit(frame, classify={"label": "kind", "reject": True})
+    model.score(frame, output={"extra": ["reasons", "class_distances"]}).to_parquet(tmp_path)
+    written = ds.dataset(tmp_path).to_table()
+    assert 0 < written["predicted_class"].null_count == 900 - written["reasons"].null_count
+
+
 def test_a_dask_frame_on_a_cluster_is_computed_there():
     frame = dd.from_pandas(pd.DataFrame(ROWS, columns=list("xyz")), npartitions=3)
     with Client(processes=False, n_workers=1, dashboard_address="127.0.0.1:0", **LOOPBACK):

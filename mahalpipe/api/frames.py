@@ -10,11 +10,14 @@ from mahalpipe.sources.memory import kind_of
 from mahalpipe.stats.arrays import Ints
 
 
-def joined(table: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table) -> Any:
-    """The columns in `keep` and the `rows` (None for all of either), followed by the scores."""
+def joined(
+    table: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table, is_part: bool
+) -> Any:
+    """The columns in `keep` and the `rows` (None for all of either), followed by the scores.
+    The types in a part of a larger table must not depend on its values."""
     kind = kind_of(table)
     if kind == "pandas":
-        return _pandas(table, keep, rows, scores)
+        return _pandas(table, keep, rows, scores, is_part)
     if kind == "pyarrow":
         result = pa.table(table) if keep is None else pa.table(table).select(keep)
         result = result if rows is None else result.take(to_arrow(rows))
@@ -35,7 +38,9 @@ def to_polars(table: pa.Table) -> Any:
     return pl.DataFrame([pl.Series(name, table[name]) for name in table.column_names])
 
 
-def _pandas(frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table) -> Any:
+def _pandas(
+    frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table, is_part: bool
+) -> Any:
     import pandas as pd
 
     if keep is not None:
@@ -53,7 +58,8 @@ def _pandas(frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Ta
         # NumPy's booleans and integers have no null.
         if column.type == pa.bool_():
             return pd.BooleanDtype().__from_arrow__(column)
-        if pa.types.is_integer(column.type) and column.null_count:
+        needs_null = pa.types.is_integer(column.type) and (is_part or column.null_count)
+        if needs_null or (is_part and pa.types.is_nested(column.type)):
             return pd.array(column.to_pandas(types_mapper=pd.ArrowDtype))
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             return text.__from_arrow__(column)

@@ -30,13 +30,21 @@ from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Ints
 
 
-def score_table(data: Any, job: Settings, model: FittedModel, names: Sequence[str] | None) -> Any:
+def score_table(
+    data: Any, job: Settings, model: FittedModel, names: Sequence[str] | None, is_part: bool = False
+) -> Any:
     data, job = wide_input(data, job, model)
-    return with_dataset(partial(_scored, data, job, model), data, job, job.input, model, names)
+    work = partial(_scored, data, job, model, is_part)
+    return with_dataset(work, data, job, job.input, model, names)
 
 
 def _scored(
-    data: Any, job: Settings, model: FittedModel, dataset: Dataset[Unit], engine: Engine
+    data: Any,
+    job: Settings,
+    model: FittedModel,
+    is_part: bool,
+    dataset: Dataset[Unit],
+    engine: Engine,
 ) -> Any:
     catalog = dataset.catalog
     keep = output_columns.carried_names(catalog, job.output, model.spec)
@@ -59,7 +67,7 @@ def _scored(
     rows = None
     if dataset.where or job.output.rows == "outliers":
         rows = np.concatenate([np.zeros(0, int), *(part.rows for part in parts)])
-    return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores)
+    return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores, is_part)
 
 
 def over_verdicts(

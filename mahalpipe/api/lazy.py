@@ -28,7 +28,7 @@ def score_lazily(data: Any, job: Settings, model: FittedModel, names: Sequence[s
 
         data = as_frame(data, array_columns(data.shape, names))
         job = job.model_copy(update={"output": job.output.model_copy(update={"keep": []})})
-    score = partial(score_table, job=job, model=model, names=None)
+    score = partial(score_table, job=job, model=model, names=None, is_part=True)
     if kind_of(data) == "dask":
         from mahalpipe.engine.partitions import mapped
 
