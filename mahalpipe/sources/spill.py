@@ -101,7 +101,7 @@ def parts_of(data: Any) -> Iterator[Any]:
 def _reader(data: Any) -> pa.RecordBatchReader:
     if not hasattr(data, "__arrow_c_stream__"):
         if hasattr(data, "scanner"):  # by default it reads far ahead of a slow consumer
-            data = data.scanner(batch_readahead=1, fragment_readahead=1)
+            data = data.scanner(batch_readahead=1, fragment_readahead=1, use_threads=False)
         return data.to_reader()
     try:
         return pa.RecordBatchReader.from_stream(data)
