@@ -190,7 +190,8 @@ def test_globs_and_lists_choose_files_once_each_in_order(site):
 )
 def test_table_formats_are_refused(site, marker, kind, path):
     site.write(B, "t/day=1/a.parquet"), site.write("{}", f"t/{marker}")
-    site.refuses(f"{kind} format.*deleted", input=site.root / path)
+    has_bad_log = path == "in/t" and kind != "Hudi"
+    site.refuses(f"{kind} format" + ".*deleted" * (not has_bad_log), input=site.root / path)
 
 
 def test_a_feature_missing_from_one_file_is_named_before_anything_is_written(site):

@@ -218,6 +218,7 @@ class Source(Section):
     path: Annotated[Names, Field(min_length=1)] | None = _key(
         "Files, folders, globs, tables or URLs"
     )
+    version: Whole | None = _key("A Delta version or an Iceberg snapshot id. Default: the newest")
     where: Text | None = _key("SQL condition that rows must meet")
     null_values: Codes | dict[str, Codes] | None = _key("Codes that mean a missing value")
     window: Window | None = _key("Only the latest partitions")
@@ -439,6 +440,8 @@ class Settings(Section):
             return self.input
         inherited = ("path", "null_values", "csv", "pivot", "on_bad_file", "storage_options")
         unset = [name for name in inherited if getattr(self.train, name) is None]
+        if self.train.version is None and self.train.path in (None, self.input.path):
+            unset.append("version")
         return self.train.model_copy(update={name: getattr(self.input, name) for name in unset})
 
     @property

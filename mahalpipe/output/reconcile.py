@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mahalpipe.errors import JobError, listed
 from mahalpipe.output.manifest import Entry
-from mahalpipe.sources.files.listing import SourceFile
+from mahalpipe.sources.files.listing import OF_TABLE, SourceFile
 from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.storage import Stat
 
@@ -36,11 +36,15 @@ class Reconciled:
 
 def refuse_removal(existing: Sequence[Entry], files: Sequence[SourceFile]) -> None:
     """For a job that has not set `rescore`. `files` is all that the input has, before `where`
-    and `window` narrow it: what they leave out can be scored again."""
+    and `window` narrow it: what they leave out can be scored again. A table replaces its files
+    as it pleases, so only its partitions count."""
     written = [entry for entry in existing if entry.path]
     gone = {scope for entry in written for scope in entry.scopes} - {file.scope for file in files}
     members = Counter(name for e in written if gone.isdisjoint(e.scopes) for name in e.files)
-    if gone := gone | set(members - Counter(file.member for file in files)):
+    gone |= set(members - Counter(file.member for file in files))
+    if any(file.live for file in files):
+        gone = {name for name in gone if not name.startswith(OF_TABLE)}
+    if gone:
         raise JobError(
             f"The output holds scores whose input is gone: {listed(sorted(gone), 4)}. Set "
             "`output.rescore: all` to remove them, or `new` to keep them (--force chooses `all`)."
@@ -94,9 +98,14 @@ def changed_scopes(
         doubled = any(models[scope] != entry.model_id for scope in entry.scopes)
         if changed or doubled or not _is_intact(entry, present):
             redo |= entry.scopes.keys() & versions.keys()
+    # The rows of a file that a table has dropped may live on in any of its other files.
+    dropped: set[str] = set()
+    if any(scope.startswith(OF_TABLE) for scope in versions):
+        dropped = {scope for scope in models.keys() - versions.keys() if scope.startswith(OF_TABLE)}
+    redo |= dropped
     # A file written under `all` may pack several input files, and goes or stays whole.
     for entry in (entry for entry in existing if not redo.isdisjoint(entry.scopes)):
-        if lost := entry.scopes.keys() - versions.keys():
+        if lost := entry.scopes.keys() - versions.keys() - dropped:
             raise JobError(
                 f"scores/{entry.path} was written under `rescore: all` and packs files that "
                 f"changed with files that are gone ({listed(sorted(lost), 3)}). Move it out of the "

@@ -108,7 +108,7 @@ class RunPlan:
         kept = [(entry.key, entry.scopes) for entry in (*reconciled.due, *reconciled.history)]
         shown = self.job.model_dump(mode="json", exclude={"engine", "schedule"})
         described = (model.model_id, sorted(kept, key=str), shown, self.input.warnings)
-        return Due(scoring, reconciled, digest(VERSION, described))
+        return Due(scoring, reconciled, digest(VERSION, described, *self.input.snapshots.items()))
 
     @property
     def units_to_score(self) -> list[FileUnit]:
@@ -218,6 +218,8 @@ def make_plan(
             require_features(model, features, path, borrowed=bool(job.model.path))
         if not job.model.path and model.model_id == contents.manifest.model_id:
             fit_key = contents.manifest.fit_key
+    if scored and fit and fit.rows.dataset.snapshots.keys() - scored.snapshots.keys():
+        scored = replace(scored, snapshots=scored.snapshots | fit.rows.dataset.snapshots)
     plan = RunPlan(
         job,
         force,

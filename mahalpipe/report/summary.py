@@ -39,6 +39,7 @@ class RunSummary(TypedDict, total=False):
     features: list[str]
     rank: int
     training: Facts
+    snapshots: dict[str, Facts]
     groups: Facts
     classes: dict[str, float]
     method: str | None
@@ -164,6 +165,8 @@ def with_scores(
         "notes": {Note(note).name: count for note, count in notes if note},
         "leading_outliers": list(map(_public, tally.leaders)),
     }
+    if scoring.dataset.snapshots:
+        summary["snapshots"] = scoring.dataset.snapshots
     if model.strata.group_by:
         summary["worst_groups"] = _worst_groups(model, tally)
     if len(tally.confusion.values) and (job.model.path or not model.spec.holdout):

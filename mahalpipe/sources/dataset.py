@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mahalpipe.job import Source
 from mahalpipe.sources.batches import bind
@@ -25,6 +25,8 @@ class Dataset(Generic[U]):
     where: "Expression | None" = None
     warnings: list[str] = field(default_factory=list)
     is_pivoted: bool = False  # then `null_values` were taken out before any pass
+    # What was read of each Delta or Iceberg table, by the section of the job that names it.
+    snapshots: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def n_rows(self) -> int:

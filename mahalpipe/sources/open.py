@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mahalpipe.errors import BadFilesError, DataError, listed
+from mahalpipe.errors import BadFilesError, DataError, JobError, listed
 from mahalpipe.job import Source
 from mahalpipe.sources.bad_files import damage_within
 from mahalpipe.sources.catalog import Catalog
@@ -20,6 +20,7 @@ from mahalpipe.sources.files.listing import Listing, SourceFile, list_files
 from mahalpipe.sources.files.partitions import partition_values, within_window
 from mahalpipe.sources.memory import kind_of, table_dataset
 from mahalpipe.sources.pivot.columns import after_pivot, wide_schema
+from mahalpipe.sources.tables.reading import Snapshots
 from mahalpipe.sources.units import FileUnit, Unit, split_into_units
 
 Footer = tuple[ParquetSource, pa.Schema]
@@ -42,7 +43,8 @@ class Opener:
     bad_files: dict[str, str] = field(default_factory=dict)  # by path: why each cannot be read
     skipped: dict[SourceFile, str] = field(default_factory=dict)  # those of them that it left out
     _listings: dict[tuple[str, ...], Listing] = field(default_factory=dict)
-    _footers: dict[tuple[str, str], Footer] = field(default_factory=dict)
+    _snapshots: Snapshots = field(default_factory=Snapshots)
+    _footers: dict[tuple[object, ...], Footer] = field(default_factory=dict)
     _schemas: dict[bytes, pa.Schema] = field(default_factory=dict)
 
     def open(
@@ -51,6 +53,8 @@ class Opener:
         """The source's files if it has a path, and otherwise the table `data`."""
         if is_path(data):
             return self.open_files(source, section)
+        if source.version is not None:
+            raise JobError(f"`{section}.version` needs the path of a Delta or Iceberg table.")
         if source.pivot:
             data, warnings = self.wide_table(data, source, section)
             wide = table_dataset(data, after_pivot(source), section)
@@ -90,9 +94,9 @@ class Opener:
         return replace(listing, files=list(wide_files(listing.files, source.pivot)))
 
     def _stored(self, source: Source) -> Listing:
-        paths = (*(source.path or ()), repr(source.storage_options))
+        paths = (*(source.path or ()), repr(source.storage_options), repr(source.version))
         if paths not in self._listings:
-            self._listings[paths] = list_files(source)
+            self._listings[paths] = list_files(source, self._snapshots)
         return self._listings[paths]
 
     def open_files(
@@ -132,6 +136,7 @@ class Opener:
             split_into_units(sources if files else [], csv_types, pack_scopes),
             warnings=listing.warnings + skipped + warnings,
             is_pivoted=source.pivot is not None,
+            snapshots={section: listing.snapshot.facts} if listing.snapshot else {},
         )
         return dataset.under(after_pivot(source), section)
 
@@ -170,7 +175,8 @@ class Opener:
                 self.bad_files[file.path] = str(stored)
             if isinstance(stored, BadFilesError) or file.path in self.bad_files:
                 return None
-            if (stored.path, file.name) not in self._footers:
+            key = (stored.path, file.name, file.live)
+            if key not in self._footers:
                 try:
                     found, schema = read_footer(file, stored, self.copies.workers.require_footer)
                 except BadFilesError as error:
@@ -178,8 +184,8 @@ class Opener:
                     return None
                 # Thousands of files share a few schemas, which are held once each.
                 schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
-                self._footers[stored.path, file.name] = (found, schema)
-            return self._footers[stored.path, file.name]
+                self._footers[key] = (found, schema)
+            return self._footers[key]
 
         if not any(file.store.remote for file in files):
             return list(filter(None, map(read, files)))

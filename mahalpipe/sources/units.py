@@ -49,7 +49,7 @@ class Unit(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class FilePiece:
-    """A run of one file's row groups."""
+    """A run of one file's row groups. Rows that a table has deleted are not counted."""
 
     source: ParquetSource
     row_groups: range
@@ -129,7 +129,7 @@ def scope_places(units: Sequence[FileUnit]) -> dict[str, str]:
 
 def _split(source: ParquetSource) -> Iterator[FilePiece]:
     start = first_row = n_rows = n_bytes = 0
-    for place, (rows, size) in enumerate(source.row_groups):
+    for place, (rows, size) in enumerate(source.live_row_groups):
         if n_rows and (n_rows + rows > UNIT_ROWS or n_bytes + size > UNIT_BYTES):
             yield FilePiece(source, range(start, place), first_row, n_rows, n_bytes)
             start = place

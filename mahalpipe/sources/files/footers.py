@@ -4,15 +4,16 @@ import json
 import re
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mahalpipe.encoding import digest
 from mahalpipe.errors import BadFilesError, DataError, InputChangedError
 from mahalpipe.sources.arrow import family
 from mahalpipe.sources.files.listing import SourceFile
@@ -23,6 +24,8 @@ from mahalpipe.sources.files.schemas import (
     range_index,
     with_instants_marked,
 )
+from mahalpipe.sources.tables.columns import Projection
+from mahalpipe.sources.tables.snapshot import LiveFile
 from mahalpipe.storage import Store, has_expired
 
 _FIRST_READ = 16_384
@@ -49,21 +52,30 @@ class ParquetSource:
     file: SourceFile
     stored: SourceFile
     checksum: int  # of the file's end: tells a rewrite that kept the size and the time
-    conversion: str  # a hash of the settings that a CSV file was read with
+    conversion: str  # a hash of the settings that a CSV file was read with, or of a table's columns
     row_groups: tuple[tuple[int, int], ...]  # rows, and bytes before compression
     footer_bytes: int
     bulky_columns: tuple[tuple[str, int], ...] = ()  # each with its bytes per row, at the most
     index: RangeIndex | None = None
+    projection: Projection | None = None  # if it belongs to a table
+    deleted_rows: tuple[int, ...] = ()  # in each row group, if the table has deleted any
+    deletions: str = ""  # a hash of which they are
 
     @property
     def n_rows(self) -> int:
-        return sum(n_rows for n_rows, _ in self.row_groups)
+        return sum(n_rows for n_rows, _ in self.row_groups) - sum(self.deleted_rows)
+
+    @property
+    def live_row_groups(self) -> Sequence[tuple[int, int]]:
+        """`row_groups`, counting no deleted rows."""
+        pairs = zip(self.row_groups, self.deleted_rows, strict=False)
+        return [(n_rows - gone, size) for (n_rows, size), gone in pairs] or self.row_groups
 
     @property
     def identity(self) -> str:
         name = self.file.path.rpartition("/")[2]
         (size, version) = self.file.stat
-        return f"{name}:{size}:{version}:{self.checksum:x}"
+        return f"{name}:{size}:{version}:{self.checksum:x}{self.deletions}"
 
 
 def open_parquet(source: Any, **options: Any) -> pq.ParquetFile:
@@ -82,6 +94,9 @@ def reading(file: SourceFile) -> Iterator[None]:
         if isinstance(error, MemoryError) or has_expired(error):
             raise
         check_unchanged(file)
+        if file.live and isinstance(error, FileNotFoundError):
+            fault = "is in the table's snapshot, but missing. If it was vacuumed away, choose a "
+            raise bad_file(file, fault + "later `version`.") from None
         if isinstance(error, PermissionError):
             raise bad_file(file, f"cannot be read: {error}. Grant access to it.") from None
         if getattr(error, "errno", None) or isinstance(error, ConnectionError | TimeoutError):
@@ -138,9 +153,13 @@ def read_footer(
             raise bad_file(stored, "is encrypted in part. Export it without encryption.")
         schema = parquet.schema_arrow
         groups = [metadata.row_group(place) for place in range(metadata.num_row_groups)]
+    checksum = zlib.crc32(footer)
+    sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
+    source = ParquetSource(file, stored, checksum, "", sizes, len(footer), _bulky(groups))
+    if file.live:
+        return _in_table(source, file.live, schema)
     for key in partition_values(file.partition).keys() & set(schema.names):
         _check_single_valued(file, key, groups)
-    checksum = zlib.crc32(footer)
     conversion = ""
     index = range_index(schema, metadata.num_rows)
     schema = with_instants_marked(schema, parquet).remove_metadata()
@@ -150,10 +169,30 @@ def read_footer(
         checksum, conversion = json.loads(metadata.metadata[b"mahalpipe.source"])
     if file.is_text:  # and what types its text could have
         schema = schema.with_metadata({b"mahalpipe.csv": metadata.metadata[b"mahalpipe.csv"]})
-    sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
-    return ParquetSource(
-        file, stored, checksum, conversion, sizes, len(footer), _bulky(groups), index
-    ), schema
+    return replace(source, checksum=checksum, conversion=conversion, index=index), schema
+
+
+def _in_table(
+    source: ParquetSource, live: LiveFile, schema: pa.Schema
+) -> tuple[ParquetSource, pa.Schema]:
+    """With the columns and the rows that the table's log gives the file."""
+    try:
+        projection = live.schema.projection(schema)
+    except ValueError as error:
+        raise bad_file(source.file, f"{error}. Rewrite it{OR_SKIP}.") from None
+    bulky = ((projection.column_holding(path), size) for path, size in source.bulky_columns)
+    source = replace(
+        source,
+        conversion=digest(projection.key, str(live.constants)),
+        bulky_columns=tuple((name, size) for name, size in bulky if name),
+        projection=projection,
+    )
+    if live.deleted:
+        if live.deleted.end > source.n_rows:
+            raise bad_file(source.file, f"lacks rows that the table deletes from it. {_REMEDY}")
+        counts = live.deleted.counts([n_rows for n_rows, _ in source.row_groups])
+        source = replace(source, deleted_rows=counts, deletions=f":{live.deleted.key}")
+    return source, projection.schema
 
 
 def _why_no_footer(file: SourceFile) -> str:

@@ -7,16 +7,21 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
-from mahalpipe.errors import DataError, listed
+from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.job import Source
 from mahalpipe.sources.files.formats import Format, formats_of
-from mahalpipe.sources.files.logs import Logs
+from mahalpipe.sources.files.logs import READ_TABLES, Logs, table_format
 from mahalpipe.sources.files.partitions import is_partition, partition_order, partition_values
-from mahalpipe.storage import Stat, Store, check_utf8, store_for
+from mahalpipe.sources.tables.iceberg_metadata import is_metadata_file
+from mahalpipe.sources.tables.reading import Snapshots
+from mahalpipe.sources.tables.snapshot import LiveFile, Snapshot
+from mahalpipe.storage import Stat, Store, check_utf8, is_url, store_for
 
 _Seen = dict[str, set[str]]  # the names in each folder that was listed, by its relative path
 
 MAX_FILES = 1_000_000
+# Starts the names under which an output knows the files of a table, which come and go.
+OF_TABLE = "table:"
 _TEMPORARY = (
     *(".tmp", ".temp", ".part", ".partial", ".inprogress", ".crdownload", "._copying_"),
     *(".crc", ".swp", ".bak", "~", "_$folder$"),
@@ -33,6 +38,7 @@ class SourceFile:
     stat: Stat
     format: Format
     store: Store = field(repr=False)
+    live: LiveFile | None = field(default=None, repr=False)  # if it belongs to a table
 
     @property
     def is_converted(self) -> bool:
@@ -47,12 +53,16 @@ class SourceFile:
     @property
     def scope(self) -> str:
         """What is rescored, or kept as history, as a whole: its partition folder, or itself."""
-        return self.partition + "/" if self.partition else self.name
+        return self.partition + "/" if self.partition else self._mark + self.name
 
     @property
     def member(self) -> str:
         """Its name within its partition folder, which no change to the input's paths alters."""
-        return f"{self.partition}/{self.name.rpartition('/')[2]}"
+        return f"{self._mark}{self.partition}/{self.name.rpartition('/')[2]}"
+
+    @property
+    def _mark(self) -> str:
+        return OF_TABLE if self.live else ""
 
 
 @dataclass(frozen=True)
@@ -62,13 +72,14 @@ class Listing:
     title: str  # the input, for messages
     files: list[SourceFile]
     warnings: list[str]
+    snapshot: Snapshot | None = None  # if the input is a table
 
     @property
     def partition_columns(self) -> list[str]:
         return list(partition_values(self.files[0].partition))
 
 
-def list_files(source: Source) -> Listing:
+def list_files(source: Source, snapshots: Snapshots | None = None) -> Listing:
     """By partition folder, then by place in a list of paths, then by path."""
     paths = source.path or []
     stores = [store_for(path, source.storage_options) for path in paths]
@@ -85,6 +96,10 @@ def list_files(source: Source) -> Listing:
         found = []
         seen = seen_in.setdefault(folder, {})
         matches = _matches(store, folder, pattern, seen)
+        if len(paths) == 1 and (kind := _table_kind(store, folder, pattern, seen)):
+            snapshot = (snapshots or Snapshots()).of(kind, store, path, source)
+            stats = {} if pattern else matches
+            return Listing(path, _table_files(snapshot, stats, source), [], snapshot)
         dead = logs.dead_files(store, folder, matches, seen)
         if matches and len(dead) == len(matches):
             raise DataError(
@@ -105,6 +120,10 @@ def list_files(source: Source) -> Listing:
         _check_entry(path, found)
         files |= {file.path: file for file in found if file.path not in files}
 
+    if source.version is not None:
+        raise JobError(
+            f"`version` is set, but {listed(paths, 3)} is not a Delta or Iceberg table. Remove it."
+        )
     ordered = sorted(files.values(), key=lambda file: partition_order(file.partition))
     _check_layout(ordered)
     reasons = {
@@ -113,6 +132,34 @@ def list_files(source: Source) -> Listing:
     }
     warnings = [f"Skipped, as {why}: {listed(each, 3)}." for why, each in reasons.items() if each]
     return Listing(listed(paths, 3), ordered, warnings)
+
+
+def _table_kind(store: Store, folder: str, pattern: str | list[str], seen: _Seen) -> str | None:
+    """The format of the table that the path names as a whole, if it is one that is read."""
+    if isinstance(pattern, str):
+        return "Iceberg" if is_metadata_file(pattern) else None
+    kind = None if pattern else table_format(store, folder, seen.get("", ()))
+    return kind if kind in READ_TABLES else None
+
+
+def _table_files(snapshot: Snapshot, stats: dict[str, Stat], source: Source) -> list[SourceFile]:
+    """By partition, then from the oldest. `stats` has those that a listing has found already."""
+    if len(snapshot.files) > MAX_FILES:
+        raise DataError(f"{snapshot.root} has over {MAX_FILES:,} files. Compact the table.")
+    stores = {is_url(each.path): each.path for each in snapshot.files}
+    store_of = {remote: store_for(path, source.storage_options) for remote, path in stores.items()}
+
+    def source_file(live: LiveFile) -> SourceFile:
+        store = store_of[is_url(live.path)]
+        name = live.path.removeprefix(snapshot.root + "/")
+        # A missing file is listed, so that it fails by name and only if it is read.
+        stat = stats.get(name) or store.stat(live.path) or Stat(live.size, "")
+        return SourceFile(live.path, name, live.partition, stat, Format.PARQUET, store, live)
+
+    ordered = sorted(snapshot.files, key=lambda f: (partition_order(f.partition), f.added, f.path))
+    if all(each.path.removeprefix(snapshot.root + "/") in stats for each in ordered):
+        return list(map(source_file, ordered))
+    return store_of[max(store_of)].each(source_file, ordered)
 
 
 def overlapping_path(source: Source, folder: str) -> str | None:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from mahalpipe.errors import DataError
 from mahalpipe.sources.files.formats import suffix_of
+from mahalpipe.sources.tables.iceberg_metadata import NUMBERED
 from mahalpipe.storage import Store
 
 IsLive = Callable[[str], bool]  # of a file's path below the folder that has the log
@@ -17,7 +18,7 @@ IsLive = Callable[[str], bool]  # of a file's path below the folder that has the
 _STREAM_LOG = "_spark_metadata"
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}
 _TABLE_SUFFIXES = (".parquet", ".orc", ".avro", "")
-_ICEBERG_VERSION = re.compile(r"(v\d+|\d+(-[\w-]+)?)(\.gz)?\.metadata\.json(\.gz)?")
+READ_TABLES = ("Delta", "Iceberg")
 # Hive pads its write ids to seven digits, which tells them from dates such as base_20260105.
 _HIVE_FOLDER = re.compile(r"(base|(delete_)?delta_\d{7})_\d{7}(_\d+)?(_v\d+)?")
 _TRANSACTION = re.compile(r"-tid-(\d+)-")
@@ -88,20 +89,22 @@ def table_format(store: Store, folder: str, names: Collection[str]) -> str | Non
     for name, kind in _TABLE_LOGS.items():
         with suppress(PermissionError):
             if name in names and (
-                kind != "Iceberg"
-                or any(map(_ICEBERG_VERSION.fullmatch, store.names(f"{folder}/{name}")))
+                kind != "Iceberg" or any(map(NUMBERED.fullmatch, store.names(f"{folder}/{name}")))
             ):
                 return kind
     return None
 
 
 def _refusal(root: str, kind: str) -> IsLive:
+    remedy = "Export the current rows as plain Parquet, to a folder outside it."
+    if kind in READ_TABLES:
+        remedy = "Give that folder as the only path, and narrow it with `where`."
+
     def is_live(path: str) -> bool:
         if suffix_of(path) in _TABLE_SUFFIXES:
             raise DataError(
                 f"{root} is a table in {kind} format. Its files include deleted and replaced rows, "
-                "which only its log can tell apart. Export the current rows as plain Parquet, to "
-                "a folder outside it."
+                f"which only its log can tell apart. {remedy}"
             )
         return True
 

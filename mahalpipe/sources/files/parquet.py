@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -48,11 +48,13 @@ def decodes_by_column(n_rows: int, request: ReadRequest) -> bool:
 def read_row_groups(
     source: ParquetSource, row_groups: range, request: ReadRequest
 ) -> Iterator[pa.RecordBatch]:
+    if source.projection:
+        return _of_table(source, row_groups, request)
     batches = _decoded(source, row_groups, request)
     index = source.index
     if index is None or index.name not in request.columns:
         return batches
-    end = sum(n_rows for n_rows, _ in source.row_groups[: row_groups.start])
+    end = _rows_before(source, row_groups)
 
     def with_index(batch: pa.RecordBatch) -> pa.RecordBatch:
         nonlocal end
@@ -61,6 +63,31 @@ def read_row_groups(
         return batch.append_column(index.name, to_arrow(index.start + index.step * rows))
 
     return map(with_index, batches)
+
+
+def _rows_before(source: ParquetSource, row_groups: range) -> int:
+    return sum(n_rows for n_rows, _ in source.row_groups[: row_groups.start])
+
+
+def _of_table(
+    source: ParquetSource, row_groups: range, request: ReadRequest
+) -> Iterator[pa.RecordBatch]:
+    """The live rows, under the names and in the types that the table now has."""
+    live = source.file.live
+    projection = source.projection
+    assert live and projection
+    stored = replace(
+        request,
+        columns=projection.stored_names(request.columns),
+        keys=projection.stored_names(request.keys),
+        unsized=projection.stored_names(request.unsized),
+    )
+    batches = _decoded(source, row_groups, stored)
+    if live.deleted:
+        batches = live.deleted.removed_from(batches, _rows_before(source, row_groups))
+    with reading(source.file):  # values may not fit the table's types
+        applied = partial(projection.applied, request.columns, request.keys, live.constants)
+        yield from map(applied, batches)
 
 
 class _Leaves:
