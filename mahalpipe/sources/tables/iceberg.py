@@ -230,7 +230,7 @@ def _text(field: types.NestedField, value: Any) -> str | None:
 
 def _column(field: types.NestedField, mapping: Sequence[MappedField]) -> Column:
     mapped = next((each for each in mapping if each.field_id == field.field_id), None)
-    inner = mapped.fields if mapped else []
+    inner = [] if mapped is None else mapped.fields
     declared = field.field_type
     children: tuple[Column, ...] = ()
     if isinstance(declared, types.StructType):
@@ -248,5 +248,5 @@ def _column(field: types.NestedField, mapping: Sequence[MappedField]) -> Column:
         kind = pa.binary(len(declared))
     else:
         kind = _TYPES.get(str(declared), pa.binary())  # which holds shapes too
-    names = tuple(mapped.names) if mapped else ()
+    names = () if mapped is None else tuple(mapped.names)
     return Column(field.name, kind, field.field_id, names, children, _plain(field.initial_default))
