@@ -122,7 +122,7 @@ def test_deletion_vectors_across_row_groups_and_units(site, monkeypatch, n_rows)
         writer_properties=WriterProperties(max_row_group_size=n_rows // 7),
     )
     whole_group = list(range(n_rows // 7, 2 * (n_rows // 7)))
-    for last in (n_rows - 9, n_rows - 1):  # the same number of rows, so only their identity differs
+    for last in (n_rows - 3, n_rows - 2):  # the same number of rows, so only their identity differs
         delete_by_vector(site.input, [0, *whole_group, last])
         expected = delta_rows(site.input)
         assert len(expected) == n_rows - len(whole_group) - 2
@@ -151,6 +151,22 @@ def test_delta_columns_renamed_added_and_dropped(site, mode):
     assert expected["old"].null_count == 40
     assert expected.sort_by("id")["y"].to_pylist() == data["x"].to_pylist()
     agrees(site, expected, output={"rescore": "all"})  # as its partition folders are renamed
+
+
+def test_a_widened_delta_column(site):
+    write_deltalake(site.input, rows(0).append_column("n", pa.array(range(40), pa.int16())))
+    [metadata] = logged(site.input, "metaData")
+    schema = json.loads(metadata["schemaString"])
+    change = {"delta.typeChanges": [{"fromType": "short", "toType": "long"}]}
+    schema["fields"][-1] |= {"type": "long", "metadata": change}
+    features = {"readerFeatures": ["typeWidening"], "writerFeatures": ["typeWidening"]}
+    commit(
+        site.input,
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+        {"metaData": metadata | {"schemaString": json.dumps(schema)}},
+    )
+    agrees(site, rows(0).append_column("n", [range(40)]))
+    assert site.scores()["n"].type == pa.int64()
 
 
 def test_an_unknown_delta_feature_is_named(site):
@@ -284,6 +300,16 @@ def test_iceberg_files_added_without_field_ids(site):
     with t.update_schema() as schema:
         schema.rename_column("x", "w")
     agrees(site, t.scan().to_arrow(), "wyz")
+
+
+def test_an_iceberg_default_fills_older_files(site):
+    t = iceberg(site, rows(0).schema)
+    t.append(rows(0))
+    with t.update_schema() as schema:
+        schema.add_column("shift", LongType(), default_value=7)
+    t.append(rows(1).append_column("shift", [[8] * 40]))
+    assert set(t.scan().to_arrow()["shift"].to_pylist()) == {7, 8}
+    agrees(site, t.scan().to_arrow())
 
 
 def add_deletes(t, path, content, file_format=manifest.FileFormat.PARQUET):
