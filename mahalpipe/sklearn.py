@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mahalpipe.api import Model, fit
 from mahalpipe.errors import UserError, listed
-from mahalpipe.sources.arrow import numbers, to_arrow, truths
+from mahalpipe.formats.arrow import numbers, to_arrow, truths
 from mahalpipe.sources.memory import arrow_table
 from mahalpipe.stats.arrays import Floats
 

@@ -109,7 +109,7 @@ def test_the_reference_has_every_job_key_column_and_note():
     documented = {
         key for line in keys.splitlines()[4:] for key in re.findall(r"`(.+?)`", line.split("|")[1])
     }
-    assert set(job_keys(mahalpipe.Job)) == documented - {"input", "output", "model.pca"}
+    assert set(job_keys(mahalpipe.Job)) == documented - {"input", "output", "model.pca", "time"}
     outputs = (ROOT / "docs/outputs.md").read_text()
     assert not [
         name

@@ -154,7 +154,7 @@ def test_notes_beside_a_table_are_skipped_by_name(site):
 
 
 def test_a_json_field_may_widen_or_appear_after_the_first_block(site, monkeypatch):
-    monkeypatch.setattr("mahalpipe.sources.files.exports._BLOCK_BYTES", 50)
+    monkeypatch.setattr("mahalpipe.formats.files.exports._BLOCK_BYTES", 50)
     rows = [{"x": n, "y": n * n} for n in range(20)] + [{"x": 0.5, "y": 3, "late": "a"}]
     site.write("\n".join(map(json.dumps, rows)), "a.jsonl")
     scores = site.result()

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mahalpipe
-from mahalpipe.sources.arrow import is_number
+from mahalpipe.formats.arrow import is_number
 
 from support import (
     B_SQUARED,
@@ -389,6 +389,11 @@ def test_files_from_other_writers_score_or_are_refused_for_a_true_reason(tmp_pat
     expected = (len(kept) - 1) * (left[:, :rank] ** 2).sum(axis=1)
     assert_allclose(squared(scores)[complete], expected, rtol=1e-5, atol=1e-6)
     assert np.isnan(squared(scores)[~complete]).all()
+    for place, leaf in enumerate(pq.read_metadata(path).schema):
+        if leaf.physical_type == "INT96":  # Spark means instants
+            data = data.set_column(
+                place, leaf.name, data[leaf.name].cast(pa.timestamp("us", "UTC"))
+            )
     assert repr(scores.select(data.column_names).to_pydict()) == repr(data.to_pydict())
     assert scores.schema.types[: data.num_columns] == data.schema.types
 

@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -115,7 +116,7 @@ def test_fit_job_then_score_job(server, site):
 def test_no_secret_reaches_the_server(server, site):
     secret, port = "s3cr3t-never-shown", free_port()
     options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "testing", "secret": secret}
-    with s3_server(port):
+    with s3_server(port, secret):
         fs = s3fs.S3FileSystem(**options)
         fs.mkdir("lake")
         fs.put_file(str(site.write(gaussian(100))), "lake/in/a.parquet")
@@ -188,10 +189,16 @@ def test_prefect_yaml_runs_on_a_worker_by_its_own_commands(server, tmp_path):
     for words in setup:
         command = [sys.executable, "-m", "prefect", "--no-prompt", *words]
         subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
-    ids = [
-        server.post(f"/deployments/{each['id']}/create_flow_run", json={}).json()["id"]
-        for each in records(server, "deployments")
-    ]
+
+    def start(deployment):
+        """A busy server asks its clients to try again."""
+        return (
+            server.post(f"/deployments/{deployment['id']}/create_flow_run", json={})
+            .json()
+            .get("id")
+        )
+
+    ids = [wait_for(partial(start, each), 30, 0.5) for each in records(server, "deployments")]
 
     def final_states():
         runs = records(server, "flow_runs", flow_runs={"id": {"any_": ids}})

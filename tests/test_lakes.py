@@ -16,10 +16,10 @@ import pyarrow.parquet.encryption as encryption
 import pytest
 
 import mahalpipe
+from mahalpipe.formats.files.listing import list_files
+from mahalpipe.formats.files.partitions import within_window
 from mahalpipe.job import Source
 from mahalpipe.job.schema import Window
-from mahalpipe.sources.files.listing import list_files
-from mahalpipe.sources.files.partitions import within_window
 from mahalpipe.storage import Store
 
 from support import B, column, gaussian, table

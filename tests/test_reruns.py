@@ -117,7 +117,7 @@ def test_expired_input_is_kept_or_removed_only_by_choice(site, rescore, force, l
     site.run(force=force, output={"rescore": rescore})
     assert (len(days(site)), len(site.scores())) == (left, 100 * left)
     shutil.rmtree(site.input)
-    site.refuses("No Parquet", force=True, output={"rescore": "all"})
+    site.refuses("No files found", force=True, output={"rescore": "all"})
 
 
 def test_partitions_have_one_order_everywhere(site):
@@ -146,9 +146,9 @@ def test_one_of_two_files_of_one_name_is_missed(site):
 def test_a_warning_about_a_skipped_file_comes_and_goes_with_it(site):
     add_day(site, 1)
     site.run()
-    stray = site.write(b"PK", "day=1/b.csv.zip")
+    stray = site.write(b"PK", "day=1/b.tar")
     site.result()
-    assert site.warned("b.csv.zip") and work(site.summary) == (0, 0)
+    assert site.warned("b.tar") and work(site.summary) == (0, 0)
     stray.unlink()
     assert site.run()["warnings"] == []
 

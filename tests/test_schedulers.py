@@ -174,7 +174,8 @@ def test_tiny_units_take_one_thread_unless_they_wait_on_a_network_or_more_are_as
 
     assert at_once(Store()) == 1
     assert at_once(Store(), workers=3) == 3
-    assert at_once(ObjectStore({})) == at_once(Store(), scheduler="processes") == CPU_COUNT
+    assert at_once(ObjectStore({})) == 32
+    assert at_once(Store(), scheduler="processes") == CPU_COUNT
 
 
 def test_a_shared_worker_keeps_its_blas_threads(site, address):

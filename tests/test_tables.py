@@ -22,9 +22,9 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import DoubleType, LongType, StringType
 from pyroaring import BitMap
 
+from mahalpipe.formats.files.partitions import partition_values
+from mahalpipe.formats.tables import reading
 from mahalpipe.sources import units
-from mahalpipe.sources.files.partitions import partition_values
-from mahalpipe.sources.tables import reading
 
 from services import free_port, s3_server
 from support import TEXTBOOK, gaussian, oracle, table, work

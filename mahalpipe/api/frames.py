@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.sources.arrow import to_arrow
+from mahalpipe.formats.arrow import to_arrow
 from mahalpipe.sources.memory import kind_of
 from mahalpipe.stats.arrays import Ints
 

@@ -39,7 +39,7 @@ from mahalpipe.report.text import left_out_text
 from mahalpipe.scoring import columns as output_columns
 from mahalpipe.sources import roles
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.features import resolve_features
+from mahalpipe.sources.features import excluded_columns
 from mahalpipe.sources.memory import is_array, is_lazy
 from mahalpipe.sources.open import is_path
 from mahalpipe.sources.units import Unit
@@ -336,18 +336,19 @@ def compare(first: Model | PathLike, second: Model | PathLike) -> dict[str, Any]
 
 def _with_measurements_only(job: Settings, dataset: Dataset[Unit]) -> Settings:
     catalog = dataset.catalog
-    unusable = roles.unusable_columns(dataset)
-    taken = resolve_features(job, catalog, FitSpec.from_job(job).reserved_columns)
-    samples = roles.first_values(dataset, [f.name for f in taken if not unusable.get(f.name, True)])
+    passed_over = {*FitSpec.from_job(job).reserved_columns, *excluded_columns(job.exclude, catalog)}
+    numeric = [name for name, why in roles.unusable_columns(dataset).items() if not why]
+    samples = roles.first_values(dataset, [name for name in numeric if name not in passed_over])
     reasons = {name: roles.why_no_feature(name, values) for name, values in samples.items()}
     left_out = {name: reason for name, reason in reasons.items() if reason}
-    if not left_out:
-        return job
+    nested = [name for name in roles.nested_measurements(dataset) if name not in passed_over]
     named = listed((f"{name} ({reason})" for name, reason in left_out.items()), 20)
-    if len(left_out) == len(taken):
+    if left_out and len(left_out) == len(samples) and not nested:
         raise DataError(f"No column looks like a measurement: {named}. List them in `features`.")
-    warn_of([f"Not taken as features: {named}. To choose for yourself, pass `features`."])
-    return job.model_copy(update={"exclude": [*job.exclude, *left_out]})
+    if left_out:
+        warn_of([f"Not taken as features: {named}. To choose for yourself, pass `features`."])
+    features = ["*"] * (len(left_out) < len(samples) or not nested) + nested
+    return job.model_copy(update={"features": features, "exclude": [*job.exclude, *left_out]})
 
 
 def _location(path: PathLike) -> str:

@@ -15,6 +15,8 @@ _TELLING_GAIN = 0.2  # in log density a row: local Gaussians fit ordinary rows t
 
 def suited_estimator(samples: list[Floats]) -> tuple[str, str]:
     """From the values of each feature in the same rows."""
+    if not samples:
+        return "auto", "for embeddings with several topics, try mixture"
     measured = [each for each in samples if len(np.unique(each)) > 3] or samples
     values = np.array(measured[:_MOST_FEATURES])
     shares = np.logical_and.accumulate(np.isfinite(values)).sum(axis=1) / max(values.shape[1], 1)

@@ -8,10 +8,10 @@ from pathlib import Path
 from mahalpipe.cli.advice import suited_estimator
 from mahalpipe.cli.looking import Findings, look_at
 from mahalpipe.errors import DataError, JobError, listed
+from mahalpipe.formats.files.listing import overlapping_path
 from mahalpipe.job import Source, load_job
 from mahalpipe.scoring.columns import SCORE_COLUMNS
 from mahalpipe.sources import roles
-from mahalpipe.sources.files.listing import overlapping_path
 
 _TEMPLATE = """\
 # Run it with: mahalpipe run JOB.yaml. Relative paths start at this file's folder.
@@ -53,7 +53,7 @@ def starter_job(data: str, overrides: Sequence[str] = ()) -> str:
         if not (key := re.search(r"`(csv\.\w+|null_values)", str(error))):
             raise
         raise DataError(f"{error} For `init`, that is --set input.{key[1]}=VALUE.") from None
-    if not found.samples:
+    if all(found.columns.values()):
         raise DataError(
             f"{data} has no numeric column to use as a feature. It has: "
             + listed(f"{name} ({reason})" for name, reason in found.columns.items())

@@ -10,20 +10,20 @@ from mahalpipe.cache import Cache
 from mahalpipe.cli import shapes
 from mahalpipe.engine import Engine
 from mahalpipe.errors import DataError
+from mahalpipe.formats.arrow import is_text
+from mahalpipe.formats.conversion import convert
+from mahalpipe.formats.csv.layout import find_layout
+from mahalpipe.formats.csv.needs import Needs
+from mahalpipe.formats.csv.text import Text, UnstatedError
+from mahalpipe.formats.files.listing import SourceFile, list_files
+from mahalpipe.formats.files.parquet import ReadRequest
 from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv, Pivot
 from mahalpipe.scoring.columns import SCORE_COLUMNS
 from mahalpipe.sources import roles
-from mahalpipe.sources.arrow import is_text
-from mahalpipe.sources.conversion import convert
 from mahalpipe.sources.copies import Copies, csv_needs
-from mahalpipe.sources.csv.layout import find_layout
-from mahalpipe.sources.csv.needs import Needs
-from mahalpipe.sources.csv.text import Text, UnstatedError
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import excluded_columns
-from mahalpipe.sources.files.listing import SourceFile, list_files
-from mahalpipe.sources.files.parquet import ReadRequest
 from mahalpipe.sources.null_codes import is_code
 from mahalpipe.sources.open import Opener
 from mahalpipe.sources.pivot.widening import RepeatedReadingsError
@@ -165,7 +165,8 @@ def _state_separator(files: list[SourceFile], needs: Needs, found: Findings) -> 
 
 def _find_features(dataset: Dataset[Unit], job: Settings, found: Findings) -> None:
     found.columns = roles.unusable_columns(dataset)
-    found.columns |= dict.fromkeys(excluded_columns(job.exclude, dataset.catalog), "excluded")
+    excluded = dict.fromkeys(excluded_columns(job.exclude, dataset.catalog), "excluded")
+    found.columns |= excluded
     samples = roles.first_values(dataset, [name for name, why in found.columns.items() if not why])
     for name, values in samples.items():
         values[is_code(values, found.codes_of(name), dataset.catalog.type_of(name))] = np.nan
@@ -175,6 +176,10 @@ def _find_features(dataset: Dataset[Unit], job: Settings, found: Findings) -> No
         reason = "a score" if name in SCORE_COLUMNS else roles.why_no_feature(name, values)
         found.columns[name] = reason
     found.samples = {name: values for name, values in samples.items() if not found.columns[name]}
+    nested = [name for name in roles.nested_measurements(dataset) if name not in excluded]
+    for name in nested:
+        found.columns.pop(dataset.catalog.column_of(name), None)
+    found.columns |= dict.fromkeys(nested, "")
     spelled = {name: [f"{code:.15g}" for code in codes[name]] for name in found.samples}
     if distinct := sorted({code for each in spelled.values() for code in each}):
         stated = found.null_values if isinstance(found.null_values, dict) else {}

@@ -3,12 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
+from mahalpipe.formats.arrow import is_number, is_text, numbers, text_array, truths, value_type
+from mahalpipe.formats.files.parquet import ReadRequest
+from mahalpipe.formats.files.partitions import partition_values
 from mahalpipe.job.schema import Pivot, seconds_in
 from mahalpipe.sources import roles
-from mahalpipe.sources.arrow import is_number, is_text, numbers, text_array, truths, value_type
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files.parquet import ReadRequest
-from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.sources.pivot.readings import time_column
 from mahalpipe.sources.units import Unit
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from mahalpipe.engine.machine import available_bytes
 from mahalpipe.errors import JobError
+from mahalpipe.formats.files import parquet
+from mahalpipe.formats.files.footers import ParquetSource, is_within
 from mahalpipe.job.schema import EngineSettings
 from mahalpipe.sources.batches import Reader
 from mahalpipe.sources.bundles import Bundle, Stored
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files import parquet
-from mahalpipe.sources.files.footers import ParquetSource, is_within
 from mahalpipe.sources.units import FileUnit, Unit
 from mahalpipe.stats.arrays import TILE_ROWS
 from mahalpipe.storage.ranges import BLOCK_BYTES, FETCHING_BLOCKS
@@ -213,4 +213,7 @@ def _decoding_bytes(group_rows: int, batch_rows: int, request: parquet.ReadReque
     if parquet.decodes_by_column(group_rows, request):
         column_bytes = FLOAT_BYTES * group_rows * n_columns
         return column_bytes + 2 * parquet.READER_BYTES + len(request.unsized) * reader_bytes
-    return n_columns * (reader_bytes + 2 * FLOAT_BYTES * min(batch_rows, parquet.STREAMED_ROWS))
+    n_values = n_columns + sum(request.vectors.values())
+    return n_columns * reader_bytes + 2 * FLOAT_BYTES * n_values * min(
+        batch_rows, parquet.STREAMED_ROWS
+    )

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from operator import add
 from typing import Any, Self, TypeVar
 
@@ -106,7 +107,9 @@ class Engine:
         try:
             if sum(rows) > 100_000:
                 keep_freed_memory()
-            if len(units) == 1 and self._client is None:  # a graph of one task
+            # Dask's callbacks, such as a ProgressBar, see only what runs as a graph.
+            watched = "dask" in sys.modules and import_module("dask.callbacks").Callback.active
+            if len(units) == 1 and self._client is None and not watched:
                 result = summarise(units[0])
             else:
                 result = self._run(units, rows, summarise, merge, at_once, progress)

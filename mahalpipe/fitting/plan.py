@@ -16,11 +16,11 @@ from mahalpipe.fitting.estimator import Estimator
 from mahalpipe.fitting.estimators import ESTIMATORS
 from mahalpipe.fitting.rows import TrainingRows
 from mahalpipe.fitting.sample import sample_size
+from mahalpipe.formats.arrow import is_number, is_text, value_type
 from mahalpipe.job import Settings
 from mahalpipe.job.schema import ModelSettings, Window
 from mahalpipe.model.decision import Decision
 from mahalpipe.model.spec import Feature, FitSpec
-from mahalpipe.sources.arrow import is_number, is_text, value_type
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
 from mahalpipe.sources.units import FileUnit, Unit
@@ -46,7 +46,7 @@ class FitPlan:
         """`evaluate` asks for a classifier's training accuracy. A holdout is always evaluated."""
         spec = FitSpec.from_job(job)
         decision = Decision.from_job(job)
-        features = resolve_features(job, dataset.catalog, spec.reserved_columns)
+        features = resolve_features(job, dataset, spec.reserved_columns)
         stated_wandering(spec, tuple(feature.name for feature in features))
         sampled = ESTIMATORS[spec.estimator].seeded or dataset.n_rows > sample_size(len(features))
         if not (sampled or spec.holdout or spec.method == "svm"):

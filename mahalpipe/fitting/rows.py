@@ -15,9 +15,9 @@ from mahalpipe.engine.passes import Mergeable
 from mahalpipe.fitting.baseline import Baseline
 from mahalpipe.fitting.sample import sample_size
 from mahalpipe.fitting.survey import StrataLimit, Survey, Surveyor
+from mahalpipe.formats.arrow import value_type
 from mahalpipe.model.spec import Feature, FitSpec
 from mahalpipe.model.strata import Strata
-from mahalpipe.sources.arrow import value_type
 from mahalpipe.sources.batches import Batch, Reader, name_hash
 from mahalpipe.sources.bundles import Stored, bundled
 from mahalpipe.sources.dataset import Dataset, file_names

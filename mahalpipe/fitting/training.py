@@ -13,8 +13,8 @@ from mahalpipe.errors import DataError, listed
 from mahalpipe.fitting.rows import Passes, TrainingRows
 from mahalpipe.fitting.sample import Sample
 from mahalpipe.fitting.survey import Survey
+from mahalpipe.formats.arrow import text_array
 from mahalpipe.model.strata import Strata, Stratum, stratum_name
-from mahalpipe.sources.arrow import text_array
 from mahalpipe.sources.selection import Selection
 from mahalpipe.stats import gaps
 from mahalpipe.stats.arrays import (
@@ -61,6 +61,14 @@ class Training:
     @classmethod
     def start(cls, rows: TrainingRows, passes: Passes, uses_gaps: bool = False) -> "Training":
         survey = passes.survey(rows)
+        warnings = []
+        if rows.selector.quarantine and not survey.n_eligible:
+            warnings.append(
+                "The window has only rows that alerted or are new, and no earlier baseline is "
+                "kept, so it was fitted on those."
+            )
+            rows = rows.selecting(quarantine={})
+            survey = passes.survey(rows)
         if (
             rows.selector.holdout
             and (short := survey.moments.count < _FEWEST_ROWS_OF_A_CLASS).any()
@@ -68,7 +76,7 @@ class Training:
             spared = (str(survey.strata[code][0]) for code in np.flatnonzero(short))
             rows = rows.selecting(never_held_out=tuple(sorted(spared)))
             survey = passes.survey(rows)
-        return cls.of(rows, passes, survey, uses_gaps, [])
+        return cls.of(rows, passes, survey, uses_gaps, warnings)
 
     @classmethod
     def of(

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mahalpipe.formats.files.footers import every_page, footer_bytes
 from mahalpipe.output.manifest import Entry, Manifest, entry_from_metadata
-from mahalpipe.sources.files.footers import every_page, footer_bytes
 from mahalpipe.storage import Stat, Store
 
 _SCORE_FILE = re.compile(r"(?:(.*)/)?part-\d{6,}-([0-9a-f]{16})\.parquet")

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mahalpipe.errors import JobError, listed
+from mahalpipe.formats.files.listing import OF_TABLE, SourceFile
+from mahalpipe.formats.files.partitions import partition_values
 from mahalpipe.output.manifest import Entry
-from mahalpipe.sources.files.listing import OF_TABLE, SourceFile
-from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.storage import Stat
 
 

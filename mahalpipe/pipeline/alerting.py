@@ -6,12 +6,12 @@ from pathlib import Path
 
 from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.fitting.baseline import Exclusions
+from mahalpipe.formats.files.partitions import partition_order, period_of
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.loading import JobLike
 from mahalpipe.output import alerts
 from mahalpipe.output.folder import OutputFolder
 from mahalpipe.pipeline.failures import explained
-from mahalpipe.sources.files.partitions import partition_order, period_of
 from mahalpipe.sources.selection import Held
 from mahalpipe.storage import is_url
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mahalpipe.formats.files.partitions import partition_order, period_of
 from mahalpipe.job.schema import Alerts, seconds_in
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.strata import stratum_name
@@ -18,7 +19,6 @@ from mahalpipe.pipeline.plan import Due, RunPlan
 from mahalpipe.scoring.units import Finished
 from mahalpipe.scoring.watch import Watch
 from mahalpipe.sources.clock import Clock
-from mahalpipe.sources.files.partitions import partition_order, period_of
 from mahalpipe.stats.arrays import Floats, Mask, ratio
 from mahalpipe.stats.series import chance_of_count
 

@@ -11,6 +11,7 @@ from mahalpipe.encoding import digest
 from mahalpipe.engine import Demand, Engine, budget
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.fitting.plan import FitPlan
+from mahalpipe.formats.files.listing import SourceFile, overlapping_path
 from mahalpipe.job import Job
 from mahalpipe.model.adoption import adopted, require_features
 from mahalpipe.model.decision import Decision
@@ -31,7 +32,6 @@ from mahalpipe.sources.batches import Reader
 from mahalpipe.sources.copies import Copies, csv_needs
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.features import resolve_features
-from mahalpipe.sources.files.listing import SourceFile, overlapping_path
 from mahalpipe.sources.open import Opener
 from mahalpipe.sources.units import FileUnit, scope_places, scope_versions
 from mahalpipe.storage import store_for
@@ -214,7 +214,7 @@ def make_plan(
         model = None if force else _current_model(fit.decision, fit_key, folder, contents)
     else:
         if job.features and scored:
-            features = resolve_features(job, scored.catalog, model.spec.reserved_columns)
+            features = resolve_features(job, scored, model.spec.reserved_columns)
             require_features(model, features, path, borrowed=bool(job.model.path))
         if not job.model.path and model.model_id == contents.manifest.model_id:
             fit_key = contents.manifest.fit_key

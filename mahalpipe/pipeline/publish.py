@@ -9,6 +9,7 @@ from typing import cast
 
 from mahalpipe.encoding import digest, indented, plain
 from mahalpipe.errors import InputChangedError, JobError, listed
+from mahalpipe.formats.files.footers import OR_SKIP
 from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output import alerts, history
@@ -24,7 +25,6 @@ from mahalpipe.scoring.events import EVENTS, latest, write_events
 from mahalpipe.scoring.units import Outcome
 from mahalpipe.sources.clock import Clock
 from mahalpipe.sources.dataset import file_names
-from mahalpipe.sources.files.footers import OR_SKIP
 
 
 @dataclass(frozen=True, repr=False)
@@ -256,7 +256,8 @@ def _finished(
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "seconds": round(time.time() - plan.started, 3),
     }
-    return plain({**summary, **this_run})
+    snapshots = {"snapshots": dataset.snapshots} if dataset and dataset.snapshots else {}
+    return plain({**summary, **this_run, **snapshots})
 
 
 def _report(

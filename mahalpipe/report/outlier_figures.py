@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mahalpipe.formats.files.partitions import partition_order
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.report.charts import (
     BLUE,
@@ -22,7 +23,6 @@ from mahalpipe.report.text import Facts, percent
 from mahalpipe.scoring import tally as tallies
 from mahalpipe.scoring.plane import Plane
 from mahalpipe.scoring.tally import Tally
-from mahalpipe.sources.files.partitions import partition_order
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.stats.counts import bin_edges
 from mahalpipe.stats.factor import correlation

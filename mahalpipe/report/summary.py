@@ -8,6 +8,7 @@ import numpy as np
 
 from mahalpipe.encoding import plain
 from mahalpipe.errors import listed
+from mahalpipe.formats.files.partitions import partition_order
 from mahalpipe.job import Settings
 from mahalpipe.model.evaluation import evaluation
 from mahalpipe.model.fitted import FittedModel
@@ -17,7 +18,6 @@ from mahalpipe.scoring.scorer import Scorer
 from mahalpipe.scoring.staging import ScoringPlan
 from mahalpipe.scoring.tally import Tally, farthest
 from mahalpipe.scoring.units import Finished
-from mahalpipe.sources.files.partitions import partition_order
 from mahalpipe.stats.arrays import ratio
 from mahalpipe.version import FORMAT_VERSION
 
@@ -165,8 +165,6 @@ def with_scores(
         "notes": {Note(note).name: count for note, count in notes if note},
         "leading_outliers": list(map(_public, tally.leaders)),
     }
-    if scoring.dataset.snapshots:
-        summary["snapshots"] = scoring.dataset.snapshots
     if model.strata.group_by:
         summary["worst_groups"] = _worst_groups(model, tally)
     if len(tally.confusion.values) and (job.model.path or not model.spec.holdout):

@@ -17,6 +17,7 @@ from mahalpipe.encoding import digest
 from mahalpipe.engine import Demand, Engine, budget
 from mahalpipe.engine.passes import read_ahead
 from mahalpipe.errors import DataError, JobError
+from mahalpipe.formats.files.partitions import partition_order
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.output.manifest import Entry
 from mahalpipe.output.reconcile import Reconciled
@@ -26,7 +27,6 @@ from mahalpipe.scoring.tally import Tally
 from mahalpipe.scoring.tracker import OutOfOrderError, Prepared, Tracker, no_states
 from mahalpipe.scoring.units import Outcome, Record, UnitScorer, Work
 from mahalpipe.sources.batches import Batch
-from mahalpipe.sources.files.partitions import partition_order
 
 LINKS = "series"  # the folder of `_state`
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
+from mahalpipe.formats.arrow import filtered, text_array, to_arrow
 from mahalpipe.job.schema import Output
 from mahalpipe.model.distances import class_distances, euclidean_distance, score_rows
 from mahalpipe.model.fitted import FittedModel
@@ -16,7 +17,6 @@ from mahalpipe.model.scores import Note
 from mahalpipe.model.spec import FitSpec
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.scorer import Scorer
-from mahalpipe.sources.arrow import filtered, text_array, to_arrow
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.stats.arrays import Floats, Mask

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mahalpipe.formats.arrow import text_array, to_arrow
 from mahalpipe.model.strata import Stratum
 from mahalpipe.scoring.columns import reasons_column
 from mahalpipe.scoring.states import States
-from mahalpipe.sources.arrow import text_array, to_arrow
 from mahalpipe.sources.clock import Clock
 from mahalpipe.stats import events
 from mahalpipe.stats.arrays import Floats, Ints, Mask

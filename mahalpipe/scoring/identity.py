@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from mahalpipe.formats.arrow import is_text, numbers, text_array, truths, value_type
 from mahalpipe.model.verdicts import Verdict
-from mahalpipe.sources.arrow import is_text, numbers, text_array, truths, value_type
 from mahalpipe.sources.batches import Batch
 from mahalpipe.stats import sampling
 from mahalpipe.stats.hashing import marked
@@ -17,6 +17,7 @@ def marked_hashes(batch: Batch, verdict: Verdict, carried: pa.Schema) -> Bits:
     salts = [sampling.stream("feature", name) for name in model.feature_names]
     hashes = sampling.row_hashes(batch.features, salts)
     features = {feature.name for feature in model.features if feature.expression is None}
+    features |= batch.reader.request.vectors.keys()
     for name in {*carried.names, *model.strata.group_by} - features:
         column = batch.stored(name)
         if column.null_count < len(column):

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mahalpipe.formats.files.parquet import coalesced
 from mahalpipe.sources.batches import BATCH_ROWS
-from mahalpipe.sources.files.parquet import coalesced
 from mahalpipe.storage import Store, start_flushing
 
 _PROBE_ROWS = 4096
@@ -57,7 +57,11 @@ def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:
             leaves = _leaves(field)
             inner_paths.update(leaf.path for leaf in leaves)
             dictionary += [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
-            compression |= {leaf.path: "snappy" for leaf in leaves}
+            compression |= {
+                leaf.path: "snappy"
+                for leaf in leaves
+                if leaf.physical_type not in ("FLOAT", "DOUBLE")
+            }
         elif pa.types.is_floating(kind):
             if place < n_carried and _repeats(column):
                 dictionary.append(name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from mahalpipe.errors import BadFilesError
-from mahalpipe.sources.files.footers import ParquetSource, every_page, reading
+from mahalpipe.formats.files.footers import ParquetSource, every_page, reading
 
 T = TypeVar("T")
 _SEARCH_SECONDS = 3

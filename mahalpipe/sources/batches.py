@@ -1,8 +1,8 @@
 """A unit's rows as batches: filtered, with codes for missing values applied, features at hand."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,23 +10,25 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mahalpipe.errors import DataError
-from mahalpipe.model.spec import Feature, FitSpec, NullValues
-from mahalpipe.model.strata import Stratum
-from mahalpipe.sources.arrow import (
+from mahalpipe.formats.arrow import (
     MatrixBatch,
     filtered,
     is_text,
     numbers,
+    stored_in,
     text_array,
     truths,
 )
+from mahalpipe.formats.files.parquet import ReadRequest
+from mahalpipe.formats.files.partitions import partition_values
+from mahalpipe.model.spec import Feature, FitSpec, NullValues
+from mahalpipe.model.strata import Stratum
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.clock import Clock
-from mahalpipe.sources.files.parquet import ReadRequest
-from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.sources.null_codes import is_code, without_codes
 from mahalpipe.sources.strata import combine, encode
 from mahalpipe.sources.units import Piece, Unit
+from mahalpipe.sources.vectors import LengthError, as_element, as_matrix, element_names
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask
 
@@ -98,6 +100,11 @@ class Reader:
             by_column = dict.fromkeys(sources, stated) if isinstance(stated, list) else stated
             codes |= {name: sorted({*codes.get(name, ()), *new}) for name, new in by_column.items()}
 
+        lengths: dict[str, int] = {}
+        for column, place in filter(None, map(catalog.element, sources)):
+            lengths[column] = max(lengths.get(column, 0), place + 1)
+        for column in lengths.keys() & codes.keys():
+            codes |= dict.fromkeys(element_names(column, lengths[column]), codes[column])
         used = [*sources, *(where.stored if where else ()), *others]
         used = list(map(catalog.column_of, used))
         dividing = list(map(catalog.column_of, dividing))
@@ -115,10 +122,15 @@ class Reader:
         unsized = dict.fromkeys(
             catalog.column_of(name)
             for name in carried
-            if catalog.column_of(name) != name or not pa.types.is_primitive(catalog.type_of(name))
+            if name not in lengths
+            and (
+                catalog.column_of(name) != name or not pa.types.is_primitive(catalog.type_of(name))
+            )
         )
         batch_rows = min(max((1 << 23) // max(len(sources), len(carried)), 8192), BATCH_ROWS)
-        request = ReadRequest(tuple(in_files), batch_rows, tuple(coded), tuple(unsized))
+        request = ReadRequest(
+            tuple(in_files), batch_rows, tuple(coded), tuple(unsized), vectors=lengths
+        )
         return cls(
             tuple(bound[:n_features]),
             resolution[:n_features],
@@ -149,6 +161,14 @@ class Reader:
     def sources(self) -> list[str]:
         """The columns that the features come from."""
         return [n for f in self.features for n in ([f] if isinstance(f, str) else f.stored)]
+
+    @cached_property
+    def sole_vector(self) -> str | None:
+        """The list column whose elements are the features, just as they are."""
+        for column, length in self.request.vectors.items() if not self.null_values else ():
+            if list(self.features) == element_names(column, length):
+                return column
+        return None
 
     def with_request(self, **changes: Any) -> "Reader":
         return replace(self, request=replace(self.request, **changes))
@@ -192,6 +212,7 @@ class Batch:
     codes_seen: set[str] = field(default_factory=set)  # of `null_values`, in the columns used
     _features: Columns | None = None
     _times: Floats | None = None
+    _matrices: dict[str, NDArray[Any]] = field(default_factory=dict)
     _strata: dict[tuple[str, ...], tuple[list[Stratum], Ints]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -214,7 +235,21 @@ class Batch:
             and not reader.null_values
         ):
             return table.matrix.T
+        if reader.sole_vector:
+            return self._matrix(reader.sole_vector).T
         return list(map(self._values, reader.features))
+
+    def _matrix(self, column: str) -> NDArray[Any]:
+        length = self.reader.request.vectors[column]
+        if column not in self._matrices:
+            try:
+                self._matrices[column] = as_matrix(self.stored(column), length)
+            except LengthError as error:
+                raise DataError(
+                    f"{self.place(error.row)}: `{column}` has {error.length:,} values, where the "
+                    f"features are {length:,} of it. Give every list that length, or make it null."
+                ) from None
+        return self._matrices[column]
 
     def _values(self, source: "str | Expression") -> NDArray[Any]:
         return self.numbers(source) if isinstance(source, str) else numbers(self._evaluate(source))
@@ -255,12 +290,17 @@ class Batch:
         )
 
     def numbers(self, name: str) -> NDArray[Any]:
-        values = numbers(self.stored(name))
-        if codes := self.reader.null_values.get(name):
-            for code in codes:
-                if (found := is_code(values, [code], self.stored(name).type)).any():
-                    self.codes_seen.add(code)
-                    values = np.where(found, np.nan, values)
+        element = as_element(name)
+        if element and element[0] in self.reader.request.vectors:
+            values = self._matrix(element[0])[:, element[1]]
+            kind = pa.from_numpy_dtype(values.dtype)
+        else:
+            values = numbers(array := self.stored(name))
+            kind = array.type
+        for code in self.reader.null_values.get(name, ()):
+            if (found := is_code(values, [code], kind)).any():
+                self.codes_seen.add(code)
+                values = np.where(found, np.nan, values)
         return values
 
     def stored(self, name: str) -> pa.Array:
@@ -268,18 +308,7 @@ class Batch:
         folder = partition_values(self.unit.partition)
         if name in folder:
             return pa.repeat(text_array([folder[name]])[0], len(self))
-        place = self.table.schema.get_field_index(name)
-        if place >= 0:
-            array = self.table.column(place)
-            return pa.nulls(len(array)) if 0 < len(array) == array.null_count else array
-        for dot in re.finditer(r"\.", name):  # a field of a struct
-            outer = self.stored(name[: dot.start()])
-            if (
-                pa.types.is_struct(outer.type)
-                and (place := outer.type.get_field_index(name[dot.end() :])) >= 0
-            ):
-                return outer.flatten()[place]
-        return pa.nulls(len(self))
+        return stored_in(self.table, name)
 
     def meets(self, condition: "Expression") -> Mask:
         return truths(self._evaluate(condition))

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from mahalpipe.encoding import digest
-from mahalpipe.sources.arrow import text_array
+from mahalpipe.formats.arrow import text_array
+from mahalpipe.formats.files.parquet import ReadRequest, coalesced
+from mahalpipe.formats.files.partitions import partition_values
 from mahalpipe.sources.batches import Reader
-from mahalpipe.sources.files.parquet import ReadRequest, coalesced
-from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.sources.units import FilePiece, FileUnit, Unit
 
 _FEWEST_UNITS = 128  # with fewer, each stands alone, so that a new file disturbs no other

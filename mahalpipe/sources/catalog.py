@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, nearest
-from mahalpipe.sources.arrow import (
+from mahalpipe.formats.arrow import (
     is_number,
     is_text,
     resolution,
@@ -15,7 +15,8 @@ from mahalpipe.sources.arrow import (
     with_leaves,
     with_wide_codes,
 )
-from mahalpipe.sources.files.schemas import IMPLIED, INSTANTS, is_marked
+from mahalpipe.formats.files.schemas import IMPLIED, INSTANTS, is_marked
+from mahalpipe.sources import vectors
 
 
 @dataclass(frozen=True)
@@ -71,14 +72,28 @@ class Catalog:
         return list(self._fields)
 
     def column_of(self, name: str) -> str:
-        """The stored column that holds a column or a field."""
+        """The stored column that holds a column, a field or an element."""
+        if element := self.element(name):
+            name = element[0]
         return self._fields[name][0] if name not in self._types and name in self._fields else name
 
+    def is_vector(self, name: str) -> bool:
+        """Whether it is a list of numbers."""
+        kinds = self.stored_types(name) if name in self._types or name in self._fields else {}
+        return bool(kinds) and all(map(vectors.is_vector, kinds))
+
+    def element(self, name: str) -> tuple[str, int] | None:
+        """The list and the place in it, for a name such as `embedding[3]`."""
+        found = None if name in self._types else vectors.as_element(name)
+        return found if found and self.is_vector(found[0]) else None
+
     def __contains__(self, name: object) -> bool:
-        return name in self._types or name in self._fields
+        return name in self._types or name in self._fields or bool(self.element(str(name)))
 
     def stored_types(self, name: str) -> dict[pa.DataType, str]:
         """Each type that the column has where it has values, with a file that stores it so."""
+        if element := self.element(name):
+            return {kind.value_type: path for kind, path in self.stored_types(element[0]).items()}
         return self._types[name] if name in self._types else self._fields[name][1]
 
     def require(self, name: str, setting: str, everywhere: bool = True) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
+from mahalpipe.formats.arrow import is_number, is_text, numbers, to_arrow, value_type
 from mahalpipe.job.schema import Time
-from mahalpipe.sources.arrow import is_number, is_text, numbers, to_arrow, value_type
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Floats

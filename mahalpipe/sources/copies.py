@@ -9,14 +9,14 @@ from mahalpipe.cache import Cache
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.encoding import digest
 from mahalpipe.errors import BadFilesError, DataError
+from mahalpipe.formats.csv.needs import Needs
+from mahalpipe.formats.files.footers import end_checksum
+from mahalpipe.formats.files.kinds import Format
+from mahalpipe.formats.files.listing import SourceFile
 from mahalpipe.job import Settings, Source
 from mahalpipe.job.schema import Csv
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.spec import FitSpec
-from mahalpipe.sources.csv.needs import Needs
-from mahalpipe.sources.files.footers import end_checksum
-from mahalpipe.sources.files.formats import Format
-from mahalpipe.sources.files.listing import SourceFile
 from mahalpipe.sources.pivot.columns import long_needs
 from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
@@ -160,7 +160,7 @@ def _copy(file: SourceFile, cache: Cache, key: str, stat: Stat) -> SourceFile:
 
 
 def _convert(file: SourceFile, needs: Needs, settings: Csv, target: str, preview: bool) -> None:
-    from mahalpipe.sources.conversion import convert
+    from mahalpipe.formats.conversion import convert
 
     convert(file, target, needs, settings, check_cancelled, preview)
 

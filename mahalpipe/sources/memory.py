@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError
+from mahalpipe.formats.arrow import MatrixBatch, to_arrow
+from mahalpipe.formats.files.parquet import ReadRequest, coalesced
 from mahalpipe.job import Source
-from mahalpipe.sources.arrow import MatrixBatch, to_arrow
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files.parquet import ReadRequest, coalesced
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import spans
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mahalpipe.sources.arrow import is_number, nulled, numbers, text_array, truths, value_type
+from mahalpipe.formats.arrow import is_number, nulled, numbers, text_array, truths, value_type
 from mahalpipe.stats.arrays import Mask
 
 _FILL_VALUES = 1e20

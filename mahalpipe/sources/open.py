@@ -9,18 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from mahalpipe.errors import BadFilesError, DataError, JobError, listed
+from mahalpipe.formats.csv.columns import agreed_columns
+from mahalpipe.formats.files.footers import ParquetSource, read_footer, without_empty_types
+from mahalpipe.formats.files.listing import Listing, SourceFile, list_files
+from mahalpipe.formats.files.partitions import partition_values, within_window
+from mahalpipe.formats.tables.reading import Snapshots
 from mahalpipe.job import Source
 from mahalpipe.sources.bad_files import damage_within
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.copies import Copies
-from mahalpipe.sources.csv.columns import agreed_columns
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files.footers import ParquetSource, read_footer, without_empty_types
-from mahalpipe.sources.files.listing import Listing, SourceFile, list_files
-from mahalpipe.sources.files.partitions import partition_values, within_window
 from mahalpipe.sources.memory import kind_of, table_dataset
 from mahalpipe.sources.pivot.columns import after_pivot, wide_schema
-from mahalpipe.sources.tables.reading import Snapshots
 from mahalpipe.sources.units import FileUnit, Unit, split_into_units
 
 Footer = tuple[ParquetSource, pa.Schema]

@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection
 
 import numpy as np
+import pyarrow as pa
 
-from mahalpipe.sources.arrow import is_number, numbers
+from mahalpipe.formats.arrow import is_number, numbers
+from mahalpipe.formats.files.parquet import ReadRequest
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files.parquet import ReadRequest
+from mahalpipe.sources.features import first_lengths
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats
 
@@ -57,6 +59,20 @@ def first_values(dataset: Dataset[Unit], names: Collection[str]) -> dict[str, Fl
         return np.concatenate([np.zeros(0), *parts])
 
     return {name: values(name) for name in names}
+
+
+def nested_measurements(dataset: Dataset[Unit]) -> list[str]:
+    """Lists of floats that have one length, and the fields of structs that are floats."""
+    catalog = dataset.catalog
+
+    def is_measured(name: str) -> bool:
+        kinds = catalog.stored_types(name)
+        if not catalog.is_vector(name):
+            return name not in catalog.names and any(map(pa.types.is_floating, kinds))
+        floats = any(pa.types.is_floating(kind.value_type) for kind in kinds)
+        return floats and len(np.unique(first_lengths(dataset, name))) == 1
+
+    return list(filter(is_measured, [*catalog.names, *catalog.field_names]))
 
 
 def unusable_columns(dataset: Dataset[Unit]) -> dict[str, str]:

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from mahalpipe.errors import DataError
+from mahalpipe.formats.files.parquet import ReadRequest
 from mahalpipe.job import Source
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.dataset import Dataset
-from mahalpipe.sources.files.parquet import ReadRequest
 from mahalpipe.sources.memory import TITLE, UNIT_ROWS, TableUnit, arrow_table, kind_of
 from mahalpipe.stats.arrays import spans
 

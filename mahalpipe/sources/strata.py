@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from mahalpipe.formats.arrow import numbers, texts_of, to_arrow
 from mahalpipe.model.strata import Stratum
-from mahalpipe.sources.arrow import numbers, texts_of, to_arrow
 from mahalpipe.sources.null_codes import without_codes
 from mahalpipe.stats.arrays import Ints
 

@@ -10,9 +10,9 @@ from typing import Protocol
 import pyarrow as pa
 
 from mahalpipe.encoding import digest
-from mahalpipe.sources.csv.values import typed_columns
-from mahalpipe.sources.files.footers import ParquetSource
-from mahalpipe.sources.files.parquet import ReadRequest, coalesced, read_row_groups
+from mahalpipe.formats.csv.values import typed_columns
+from mahalpipe.formats.files.footers import ParquetSource
+from mahalpipe.formats.files.parquet import ReadRequest, coalesced, read_row_groups
 
 UNIT_ROWS = 1 << 20
 UNIT_BYTES = 1 << 28

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, listed, nearest
+from mahalpipe.formats.csv.needs import Needs
 from mahalpipe.job import Source
 from mahalpipe.job.schema import Pivot
-from mahalpipe.sources.csv.needs import Needs
 from mahalpipe.sources.features import is_pattern
 
 

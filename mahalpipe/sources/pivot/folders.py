@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 
 from mahalpipe.encoding import digest
 from mahalpipe.errors import BadFilesError
+from mahalpipe.formats.files.footers import ParquetSource, read_footer
+from mahalpipe.formats.files.kinds import Format
+from mahalpipe.formats.files.listing import SourceFile
+from mahalpipe.formats.files.partitions import partition_order, partition_values
 from mahalpipe.job.schema import Pivot
 from mahalpipe.sources.copies import Copies, Order
-from mahalpipe.sources.files.footers import ParquetSource, read_footer
-from mahalpipe.sources.files.formats import Format
-from mahalpipe.sources.files.listing import SourceFile
-from mahalpipe.sources.files.partitions import partition_order, partition_values
 from mahalpipe.sources.pivot.readings import Recipe
 from mahalpipe.sources.pivot.widening import widened
 from mahalpipe.sources.units import FileUnit, split_into_units

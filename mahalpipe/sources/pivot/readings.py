@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.errors import DataError, JobError, listed
-from mahalpipe.job.schema import MAX_FEATURES, Pivot, seconds_in
-from mahalpipe.model.spec import NullValues
-from mahalpipe.sources.arrow import (
+from mahalpipe.formats.arrow import (
     is_number,
     is_text,
     numbers,
@@ -23,11 +21,13 @@ from mahalpipe.sources.arrow import (
     truths,
     value_type,
 )
+from mahalpipe.formats.csv.text import UnstatedError
+from mahalpipe.formats.csv.values import NotANumberError, parse_numbers
+from mahalpipe.formats.files.parquet import ReadRequest
+from mahalpipe.formats.files.partitions import partition_values
+from mahalpipe.job.schema import MAX_FEATURES, Pivot, seconds_in
+from mahalpipe.model.spec import NullValues
 from mahalpipe.sources.catalog import Catalog
-from mahalpipe.sources.csv.text import UnstatedError
-from mahalpipe.sources.csv.values import NotANumberError, parse_numbers
-from mahalpipe.sources.files.parquet import ReadRequest
-from mahalpipe.sources.files.partitions import partition_values
 from mahalpipe.sources.null_codes import is_code
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats, Ints

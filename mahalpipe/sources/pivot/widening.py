@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.errors import DataError
-from mahalpipe.sources.arrow import texts_of, to_arrow
+from mahalpipe.formats.arrow import texts_of, to_arrow
 from mahalpipe.sources.pivot.readings import Readings, Recipe, Records
 from mahalpipe.sources.units import Unit
 

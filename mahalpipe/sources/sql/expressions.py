@@ -12,8 +12,8 @@ import pyarrow as pa
 from sqlglot import exp
 
 from mahalpipe.errors import DataError, JobError
+from mahalpipe.formats.arrow import is_text, value_type
 from mahalpipe.job import Source
-from mahalpipe.sources.arrow import is_text, value_type
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.sql import syntax
 from mahalpipe.sources.sql.program import Program

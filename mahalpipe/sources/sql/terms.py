@@ -10,7 +10,7 @@ from typing import Any, Literal
 import polars as pl
 from sqlglot import exp
 
-from mahalpipe.sources.files.partitions import year_first
+from mahalpipe.formats.files.partitions import year_first
 from mahalpipe.sources.sql.syntax import RefusalError
 
 Kind = Literal["a number", "text", "true or false", "a date", "null", "another type"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from mahalpipe.sources.csv.values import value_of
+from mahalpipe.formats.csv.values import value_of
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mahalpipe.sources.arrow import one_batch, to_arrow
-from mahalpipe.sources.files.footers import ParquetSource, check_unchanged, open_parquet, reading
+from mahalpipe.formats.arrow import one_batch, to_arrow
+from mahalpipe.formats.files.footers import ParquetSource, check_unchanged, open_parquet, reading
 from mahalpipe.storage import ObjectStore
 from mahalpipe.storage.ranges import BLOCK_BYTES
 
@@ -36,13 +36,14 @@ class ReadRequest:
     keys: tuple[str, ...] = ()  # text columns that may stay dictionary-coded
     unsized: tuple[str, ...] = ()  # carried columns whose values may be of any length
     threads: bool = False  # decode columns in parallel, when there are cores to spare
+    vectors: dict[str, int] = field(default_factory=dict)  # lists of numbers, with their lengths
 
 
 def decodes_by_column(n_rows: int, request: ReadRequest) -> bool:
     """Whether to decode a row group whole, a column at a time. Below this size that takes less
     memory than the columns' readers do in step, and it is kinder to the processor's cache."""
     worthwhile = len(request.columns) > 32 or (n_rows >= 1 << 16 and not request.unsized)
-    return worthwhile and 8 * n_rows <= READER_BYTES
+    return worthwhile and not request.vectors and 8 * n_rows <= READER_BYTES
 
 
 def read_row_groups(
@@ -153,7 +154,9 @@ def _decoded(
                 yield place
 
         batch_rows = partial(_batch_rows, handle, parquet, leaves, request)
-        if n_rows <= _FEW_ROWS and all(batch_rows(place) >= n_rows for place in row_groups):
+        if n_rows <= min(_FEW_ROWS, request.batch_rows) and all(
+            batch_rows(place) >= n_rows for place in row_groups
+        ):
             whole = parquet.reader.read_row_groups(list(fetched()), wanted, use_threads=False)
             yield from whole.to_batches(request.batch_rows)
         elif decodes_by_column(largest[0], request):

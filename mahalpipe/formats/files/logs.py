@@ -9,8 +9,8 @@ from itertools import compress
 from urllib.parse import unquote
 
 from mahalpipe.errors import DataError
-from mahalpipe.sources.files.formats import suffix_of
-from mahalpipe.sources.tables.iceberg_metadata import NUMBERED
+from mahalpipe.formats.files.kinds import suffix_of
+from mahalpipe.formats.tables.iceberg_metadata import NUMBERED
 from mahalpipe.storage import Store
 
 IsLive = Callable[[str], bool]  # of a file's path below the folder that has the log

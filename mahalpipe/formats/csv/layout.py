@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 
 from mahalpipe.errors import DataError, listed
+from mahalpipe.formats.csv.first_rows import NUMBER, are_values, is_units, may_be_data
+from mahalpipe.formats.csv.needs import Needs
+from mahalpipe.formats.csv.splitting import Row, rows_of, splits, usual_width
+from mahalpipe.formats.csv.text import Text, UnstatedError, delimiter_of
+from mahalpipe.formats.csv.values import MARKERS
 from mahalpipe.job.schema import Csv
-from mahalpipe.sources.csv.first_rows import NUMBER, are_values, is_units, may_be_data
-from mahalpipe.sources.csv.needs import Needs
-from mahalpipe.sources.csv.splitting import Row, rows_of, splits, usual_width
-from mahalpipe.sources.csv.text import Text, UnstatedError, delimiter_of
-from mahalpipe.sources.csv.values import MARKERS
 
 HEADER_WITHIN_ROWS = 100
 MAX_ROW_BYTES = 1 << 21

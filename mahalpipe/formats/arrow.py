@@ -1,5 +1,6 @@
 """Between Arrow and NumPy by way of buffers. PyArrow's own conversions import pandas."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -172,3 +173,18 @@ def texts_of(array: pa.Array) -> list[str | None]:
     ends = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset).tolist()
     encoded = data.to_pybytes()
     return [encoded[start:stop].decode() for start, stop in pairwise(ends)]
+
+
+def stored_in(table: pa.RecordBatch, name: str) -> pa.Array:
+    """A column, or a struct's field by dotted name. Nulls of no type if it has no value."""
+    if (place := table.schema.get_field_index(name)) >= 0:
+        array = table.column(place)
+        return pa.nulls(len(array)) if 0 < len(array) == array.null_count else array
+    for dot in re.finditer(r"\.", name):
+        outer = stored_in(table, name[: dot.start()])
+        if (
+            pa.types.is_struct(outer.type)
+            and (at := outer.type.get_field_index(name[dot.end() :])) >= 0
+        ):
+            return outer.flatten()[at]
+    return pa.nulls(len(table))

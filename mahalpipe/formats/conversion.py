@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mahalpipe.encoding import digest
+from mahalpipe.formats.csv.needs import Needs
+from mahalpipe.formats.csv.table import TextTable
+from mahalpipe.formats.files.exports import typed_batches
+from mahalpipe.formats.files.footers import check_unchanged, end_checksum, reading
+from mahalpipe.formats.files.listing import SourceFile
 from mahalpipe.job.schema import Csv
-from mahalpipe.sources.csv.needs import Needs
-from mahalpipe.sources.csv.table import TextTable
-from mahalpipe.sources.files.exports import typed_batches
-from mahalpipe.sources.files.footers import check_unchanged, end_checksum, reading
-from mahalpipe.sources.files.listing import SourceFile
 
 _ROW_GROUP_BYTES = 1 << 25
 

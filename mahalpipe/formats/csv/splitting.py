@@ -9,8 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from mahalpipe.errors import DataError
+from mahalpipe.formats.csv.text import delimiter_of, tabbed
 from mahalpipe.job.schema import WHITESPACE
-from mahalpipe.sources.csv.text import delimiter_of, tabbed
 
 _SAMPLE_ROWS = 1_000
 _JUDGED_ROWS = 30

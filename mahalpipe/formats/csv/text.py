@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mahalpipe.errors import DataError, listed, nearest
+from mahalpipe.formats.files.kinds import Format
+from mahalpipe.formats.files.listing import SourceFile
+from mahalpipe.formats.files.streams import ChunkStream, open_bytes
 from mahalpipe.job.schema import WHITESPACE, Csv
-from mahalpipe.sources.files.formats import Format
-from mahalpipe.sources.files.listing import SourceFile
-from mahalpipe.sources.files.streams import ChunkStream, open_bytes
 
 _WORD = re.compile(r'"(?:[^"]|"")*"(?!\S)|\S+')
 _CHUNK_CHARACTERS = 1 << 20

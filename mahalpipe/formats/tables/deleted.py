@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.encoding import digest
-from mahalpipe.sources.arrow import filtered
+from mahalpipe.formats.arrow import filtered
 from mahalpipe.stats.arrays import Ints, Mask
 
 

@@ -11,8 +11,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, listed
-from mahalpipe.sources.files.formats import compression_of
-from mahalpipe.sources.files.listing import SourceFile
+from mahalpipe.formats.files.kinds import compression_of
+from mahalpipe.formats.files.listing import SourceFile
 
 
 @contextmanager

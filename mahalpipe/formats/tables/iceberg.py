@@ -16,12 +16,12 @@ from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.transforms import IdentityTransform
 
 from mahalpipe.errors import DataError, JobError, listed
-from mahalpipe.sources.arrow import numbers
-from mahalpipe.sources.files.footers import open_parquet
-from mahalpipe.sources.tables.columns import Column, struct_of
-from mahalpipe.sources.tables.deleted import Deleted
-from mahalpipe.sources.tables.iceberg_metadata import current_metadata, read_metadata
-from mahalpipe.sources.tables.snapshot import (
+from mahalpipe.formats.arrow import numbers
+from mahalpipe.formats.files.footers import open_parquet
+from mahalpipe.formats.tables.columns import Column, struct_of
+from mahalpipe.formats.tables.deleted import Deleted
+from mahalpipe.formats.tables.iceberg_metadata import current_metadata, read_metadata
+from mahalpipe.formats.tables.snapshot import (
     LiveFile,
     Snapshot,
     TableSchema,

@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.csv
 
 from mahalpipe.errors import DataError, listed
+from mahalpipe.formats.arrow import filtered, to_arrow
+from mahalpipe.formats.csv import values as csv_values
+from mahalpipe.formats.csv.layout import MAX_ROW_BYTES, find_layout, row_too_long
+from mahalpipe.formats.csv.needs import Needs
+from mahalpipe.formats.csv.text import Text, UnstatedError, delimiter_of
+from mahalpipe.formats.csv.totals import Totals
+from mahalpipe.formats.files.listing import SourceFile
 from mahalpipe.job.schema import Csv
-from mahalpipe.sources.arrow import filtered, to_arrow
-from mahalpipe.sources.csv import values as csv_values
-from mahalpipe.sources.csv.layout import MAX_ROW_BYTES, find_layout, row_too_long
-from mahalpipe.sources.csv.needs import Needs
-from mahalpipe.sources.csv.text import Text, UnstatedError, delimiter_of
-from mahalpipe.sources.csv.totals import Totals
-from mahalpipe.sources.files.listing import SourceFile
 
 _BLOCK_BYTES = MAX_ROW_BYTES  # the reader keeps a few dozen blocks in hand
 _MOST_WORDS = 20

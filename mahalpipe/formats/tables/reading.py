@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from mahalpipe.errors import DataError, missing_extra
+from mahalpipe.formats.tables.delta import delta_snapshot
+from mahalpipe.formats.tables.snapshot import Snapshot
 from mahalpipe.job import Source
-from mahalpipe.sources.tables.delta import delta_snapshot
-from mahalpipe.sources.tables.snapshot import Snapshot
 from mahalpipe.storage import Store
 
 
@@ -33,6 +33,6 @@ def _snapshot(kind: str, store: Store, path: str, source: Source) -> Snapshot:
         return delta_snapshot(store, path, source.version)
     if find_spec("pyiceberg") is None:
         raise missing_extra("Iceberg tables", "iceberg")
-    from mahalpipe.sources.tables.iceberg import iceberg_snapshot
+    from mahalpipe.formats.tables.iceberg import iceberg_snapshot
 
     return iceberg_snapshot(store, path, source.version, source.storage_options)

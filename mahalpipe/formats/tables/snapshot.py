@@ -8,9 +8,9 @@ from urllib.parse import quote
 import pyarrow as pa
 
 from mahalpipe.errors import DataError
-from mahalpipe.sources.files.partitions import partition_values
-from mahalpipe.sources.tables.columns import Column, Projection
-from mahalpipe.sources.tables.deleted import Deleted
+from mahalpipe.formats.files.partitions import partition_values
+from mahalpipe.formats.tables.columns import Column, Projection
+from mahalpipe.formats.tables.deleted import Deleted
 from mahalpipe.storage import is_url
 from mahalpipe.storage.clients import SCHEMES
 

@@ -5,8 +5,8 @@ from itertools import combinations_with_replacement
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.sources.arrow import numbers, one_batch
-from mahalpipe.sources.csv.values import matching
+from mahalpipe.formats.arrow import numbers, one_batch
+from mahalpipe.formats.csv.values import matching
 
 _CLOSING_ROWS = 6
 _RECENT_ROWS = 2_000

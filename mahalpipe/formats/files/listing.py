@@ -8,13 +8,13 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 
 from mahalpipe.errors import DataError, JobError, listed
+from mahalpipe.formats.files.kinds import Format, formats_of
+from mahalpipe.formats.files.logs import READ_TABLES, Logs, table_format
+from mahalpipe.formats.files.partitions import is_partition, partition_order, partition_values
+from mahalpipe.formats.tables.iceberg_metadata import is_metadata_file
+from mahalpipe.formats.tables.reading import Snapshots
+from mahalpipe.formats.tables.snapshot import LiveFile, Snapshot
 from mahalpipe.job import Source
-from mahalpipe.sources.files.formats import Format, formats_of
-from mahalpipe.sources.files.logs import READ_TABLES, Logs, table_format
-from mahalpipe.sources.files.partitions import is_partition, partition_order, partition_values
-from mahalpipe.sources.tables.iceberg_metadata import is_metadata_file
-from mahalpipe.sources.tables.reading import Snapshots
-from mahalpipe.sources.tables.snapshot import LiveFile, Snapshot
 from mahalpipe.storage import Stat, Store, check_utf8, is_url, store_for
 
 _Seen = dict[str, set[str]]  # the names in each folder that was listed, by its relative path

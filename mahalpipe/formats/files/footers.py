@@ -15,17 +15,17 @@ import pyarrow.parquet as pq
 
 from mahalpipe.encoding import digest
 from mahalpipe.errors import BadFilesError, DataError, InputChangedError
-from mahalpipe.sources.arrow import family
-from mahalpipe.sources.files.listing import SourceFile
-from mahalpipe.sources.files.partitions import partition_values
-from mahalpipe.sources.files.schemas import (
+from mahalpipe.formats.arrow import family
+from mahalpipe.formats.files.listing import SourceFile
+from mahalpipe.formats.files.partitions import partition_values
+from mahalpipe.formats.files.schemas import (
     RangeIndex,
     empty_columns,
     range_index,
     with_instants_marked,
 )
-from mahalpipe.sources.tables.columns import Projection
-from mahalpipe.sources.tables.snapshot import LiveFile
+from mahalpipe.formats.tables.columns import Projection
+from mahalpipe.formats.tables.snapshot import LiveFile
 from mahalpipe.storage import Store, has_expired
 
 _FIRST_READ = 16_384

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError, listed, missing_extra
-from mahalpipe.sources.arrow import truths
-from mahalpipe.sources.tables.columns import Column, inner_fields, struct_of
-from mahalpipe.sources.tables.deleted import Deleted
-from mahalpipe.sources.tables.snapshot import (
+from mahalpipe.formats.arrow import truths
+from mahalpipe.formats.tables.columns import Column, inner_fields, struct_of
+from mahalpipe.formats.tables.deleted import Deleted
+from mahalpipe.formats.tables.snapshot import (
     LiveFile,
     Snapshot,
     TableSchema,

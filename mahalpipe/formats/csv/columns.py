@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from mahalpipe.sources.csv import values as csv_values
-from mahalpipe.sources.files.footers import ParquetSource
+from mahalpipe.formats.csv import values as csv_values
+from mahalpipe.formats.files.footers import ParquetSource
 
 _WARNINGS = {
     "blank": "{:,} CSV rows with every cell empty were taken as blank lines.",

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.json
 
 from mahalpipe.errors import DataError
-from mahalpipe.sources.files.formats import Format
-from mahalpipe.sources.files.listing import SourceFile
-from mahalpipe.sources.files.streams import open_bytes
+from mahalpipe.formats.files.kinds import Format
+from mahalpipe.formats.files.listing import SourceFile
+from mahalpipe.formats.files.streams import open_bytes
 
 _BLOCK_BYTES = 1 << 23
 

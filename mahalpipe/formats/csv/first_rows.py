@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from mahalpipe.sources.csv.values import MARKERS, value_of
+from mahalpipe.formats.csv.values import MARKERS, value_of
 
 # In any country's spelling, but not a date such as 01.03.2026.
 NUMBER = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.sources.arrow import nulled, numbers, text_array, truths
+from mahalpipe.formats.arrow import nulled, numbers, text_array, truths
 from mahalpipe.stats.arrays import Mask
 
 MARKERS = ["", "na", "n/a", "#n/a", "#na", "<na>", "nan", "null", "none", "\\n"]

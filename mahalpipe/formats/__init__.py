@@ -1,0 +1,1 @@
+"""Stored data: listing files and tables, and decoding each format."""
