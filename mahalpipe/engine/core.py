@@ -83,7 +83,9 @@ class Engine:
             tiny = 0 < demand.unit_bytes < _THREADED_UNIT_BYTES
             most = 1 if tiny and self.in_process else CPU_COUNT
             if self._remote and self.in_process:  # small units mostly wait
-                most = max(CPU_COUNT, min(IN_FLIGHT, _WAITING_BYTES // max(demand.unit_bytes, 1)))
+                most = max(
+                    2 * CPU_COUNT, min(IN_FLIGHT, _WAITING_BYTES // max(demand.unit_bytes, 1))
+                )
             wanted = min(wanted, most)
         return self.budget.allot(demand, wanted)
 

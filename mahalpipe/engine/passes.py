@@ -1,8 +1,7 @@
 """A pass: every batch of a dataset to a summary, and the summaries merged in order."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
@@ -82,17 +81,36 @@ def tuned(reader: Reader, engine: Engine, n_units: int) -> Reader:
     return reader.with_request(threads=True) if alone else reader
 
 
-@contextmanager
-def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """The items, each made in another thread while the one before is in use."""
+class ReadAhead(Generic[T]):
+    """Makes each unit's items in another thread, while the one before is in use."""
 
-    def following() -> Iterator[T]:
-        ahead = pool.submit(fetch, items, None)
+    def __init__(self, items_of: Callable[[Unit], Iterator[T]]) -> None:
+        self._items_of = items_of
+        self._pool = ThreadPoolExecutor(1, "mahalpipe")
+        self._started: tuple[Unit, Iterator[T], Future[T | None]] | None = None
+
+    def items(self, unit: Unit, following: Unit | None = None) -> Iterator[T]:
+        """The first of `following` is begun as soon as the last of these is made."""
+        if not (self._started and self._started[0] is unit):
+            self._start(unit)
+        assert self._started is not None
+        _, items, ahead = self._started
+        self._started = None
         while (item := ahead.result()) is not None:
-            ahead = pool.submit(fetch, items, None)
+            ahead = self._pool.submit(self._next, items, following)
             yield item
             del item
 
-    fetch: Callable[[Iterator[T], None], T | None] = single_threaded_blas()(next)
-    with ThreadPoolExecutor(1, "mahalpipe") as pool:
-        yield following()
+    def _start(self, unit: Unit) -> None:
+        items = self._items_of(unit)
+        self._started = (unit, items, self._pool.submit(self._next, items, None))
+
+    @single_threaded_blas()
+    def _next(self, items: Iterator[T], following: Unit | None) -> T | None:
+        item = next(items, None)
+        if item is None and following:
+            self._start(following)
+        return item
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

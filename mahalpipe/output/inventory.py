@@ -61,7 +61,7 @@ def with_unlisted(
 
 def _entry_of(store: Store, folder: str, path: str, stat: Stat) -> Entry | None:
     try:
-        footer = footer_bytes(store, f"{folder}/{path}", stat.size) or b""
+        footer = footer_bytes(store, f"{folder}/{path}", stat) or b""
         metadata = pq.read_metadata(pa.BufferReader(footer)).metadata or {}
         return entry_from_metadata(metadata, path, stat.size)
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -195,7 +195,8 @@ def make_plan(
     path = job.model.path or folder.at("model.json")
     model = None if fitting else _saved_model(job, path, contents)
     copies = Copies(engine, folder.cache("csv", not force), csv_needs(job, model), previews)
-    opener = Opener(copies, dict(bad_files or {}))
+    is_first = force or not contents.manifest.entries
+    opener = Opener(copies, dict(bad_files or {}), is_first and engine.in_process and not previews)
     scored = None
     if mode != "fit":
         if job.output.rescore is None and not force:

@@ -1,9 +1,11 @@
 """The four stages of a run. Each takes the results of those before it, and may be called again
 after a failure."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 
 from mahalpipe.engine import Engine, Progress
 from mahalpipe.fitting.models import fit_model
@@ -17,6 +19,7 @@ from mahalpipe.pipeline.plan import Mode, RunPlan, make_plan, output_folder
 from mahalpipe.pipeline.publish import Staged, publish_run
 from mahalpipe.report.summary import RunSummary
 from mahalpipe.sources.bad_files import without_bad_files
+from mahalpipe.storage import is_url
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,9 +34,18 @@ class Workspace:
 @contextmanager
 def workspace_for(job: Job, progress: Progress | None = None) -> Iterator[Workspace]:
     with explained(job), Engine(job.engine, progress) as engine:
+        if is_url(job.output.path or ""):
+            threading.Thread(target=_warm_up, args=(job,)).start()
         folder = output_folder(job)
         with folder.claimed():
             yield Workspace(engine, folder)
+
+
+def _warm_up(job: Job) -> None:
+    """Loads what later stages need, while the first requests are under way."""
+    import_module("mahalpipe.engine.local")
+    if job.output.report:
+        import_module("mahalpipe.report.page").prepare()
 
 
 def plan(job: Job, mode: Mode, force: bool, workspace: Workspace) -> RunPlan:

@@ -1,5 +1,6 @@
 """The page: one file with no scripts, which asks the network for nothing."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,13 @@ def render_model(model: FittedModel, summary: text.Facts) -> str:
     return template.render(facts=facts, features=features, warnings=summary["warnings"])
 
 
+def prepare() -> None:
+    """Compiles the templates, for a run that has time to spare."""
+    for name in ("page.html", "figures.html"):
+        _environment().get_template(name)
+
+
+@cache
 def _environment() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),

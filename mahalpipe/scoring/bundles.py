@@ -19,6 +19,7 @@ from mahalpipe.scoring.units import (
     Work,
     tally_key,
 )
+from mahalpipe.scoring.writer import SmallFiles
 from mahalpipe.sources.batches import Reader
 from mahalpipe.sources.bundles import Bundle, bundled
 from mahalpipe.stats.hashing import RowHashes
@@ -98,18 +99,24 @@ class BundleScorer:
                 part.results.append(result[start:stop])
                 part.hashes.append(None if hashes is None else hashes[start:stop])
 
+        example = next((each for part in parts for each in part.results if len(each)), None)
+        files = SmallFiles(units.schema, example, len(units.carried))
+
         def finish(at: int) -> Finished:
             unit, entry, published = work.works[at]
             if published:
                 return Finished(published, [], [])
             rows, scored, outliers = counts[at].tolist()
             entry = replace(entry, rows=rows, scored=scored, outliers=outliers)
-            stat = units.write(entry, parts[at].results, entry.footer_metadata)
+            if units.hashes or any(map(len, parts[at].results)):
+                contents = files.encoded(parts[at].results, entry.footer_metadata())
+                units.store.write_in_place(units.path_of(entry), contents)
+                entry = replace(entry, size=len(contents))
             if units.hashes:
                 units.hashes.put(entry.key, RowHashes.of(parts[at].hashes))
             leaders = farthest(parts[at].leaders, LEADERS_OF_A_UNIT)
             names = [piece.name for piece in unit.pieces]
-            return Finished(replace(entry, size=stat.size if stat else 0), names, leaders)
+            return Finished(entry, names, leaders)
 
         return tally, units.store.each(finish, range(len(parts)))
 

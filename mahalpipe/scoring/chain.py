@@ -5,9 +5,10 @@ a late file is followed by scoring again only until the states are what they wer
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import digest
 from mahalpipe.engine import Demand, Engine, budget
-from mahalpipe.engine.passes import read_ahead
+from mahalpipe.engine.passes import ReadAhead
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.formats.files.partitions import partition_order
 from mahalpipe.model.verdicts import Verdict
@@ -27,6 +28,7 @@ from mahalpipe.scoring.tally import Tally
 from mahalpipe.scoring.tracker import OutOfOrderError, Prepared, Tracker, no_states
 from mahalpipe.scoring.units import Outcome, Record, UnitScorer, Work
 from mahalpipe.sources.batches import Batch
+from mahalpipe.sources.units import Unit
 
 LINKS = "series"  # the folder of `_state`
 
@@ -64,6 +66,7 @@ class _Step(NamedTuple):
     works: list[Work]
     states: States
     together: str | None
+    following: Unit | None = None  # the unit that will probably be scored next
 
 
 @dataclass(eq=False)
@@ -77,9 +80,21 @@ class Chain:
     demand: Demand
     event_rows: int | None  # from which an event alerts
     _history: dict[str, list[Entry]] = field(default_factory=dict)  # by scope
+    _following: dict[str, Unit] = field(default_factory=dict)  # by the key of the entry before
+    _ahead: ReadAhead[Prepared] | None = None  # if it can be shared between steps
 
     def score(self, works: list[Work]) -> Outcome:
         """`works` has every unit of the input."""
+        with closing(_read_ahead(self.scorer)) as ahead:
+            if self.engine.in_process:
+                self._ahead = ahead
+                due = {entry.key for entry in self.due.due} - self.due.published.keys()
+                self._following = {
+                    a.entry.key: b.unit for a, b in pairwise(works) if b.entry.key in due
+                }
+            return self._score(works)
+
+    def _score(self, works: list[Work]) -> Outcome:
         current = {scope for work in works for scope in work.entry.scopes}
         gone: dict[str, list[Entry]] = {}
         for entry in self.due.history:
@@ -137,7 +152,9 @@ class Chain:
                 outcomes += kept[0]
                 states = kept[1]
             for work in () if kept else block:
-                parts, states = self._scored(_Step([work], states, None))
+                parts, states = self._scored(
+                    _Step([work], states, None, self._following.get(work.entry.key))
+                )
                 outcomes += parts
         return outcomes, states
 
@@ -172,7 +189,7 @@ class Chain:
         return outcomes, states
 
     def _scored(self, step: _Step) -> tuple[list[Outcome], States]:
-        task = partial(_score_step, self.scorer, self.links, self.event_rows)
+        task = partial(_score_step, self.scorer, self.links, self.event_rows, self._ahead)
         outcomes, after = self.engine.run_one(task, step, self.demand)
         self.engine.progress.advance(sum(work.unit.n_rows for work in step.works))
         return outcomes, step.states.then(after)
@@ -190,6 +207,11 @@ class Chain:
             ) from None
 
 
+def _read_ahead(units: UnitScorer) -> ReadAhead[Prepared]:
+    scorer = units.tallier.scorer
+    return ReadAhead(lambda unit: map(partial(Prepared.of, scorer), scorer.reader.batches(unit)))
+
+
 def _signature(works: list[Work]) -> str:
     return digest([work.unit.key for work in works])
 
@@ -205,13 +227,14 @@ def _by_scope(works: list[Work]) -> Iterator[list[Work]]:
 
 
 def _score_step(
-    units: UnitScorer, links: Cache, event_rows: int | None, step: _Step
+    units: UnitScorer,
+    links: Cache,
+    event_rows: int | None,
+    shared: ReadAhead[Prepared] | None,
+    step: _Step,
 ) -> tuple[list[Outcome], States]:
     scorer = units.tallier.scorer
     tracker = Tracker(scorer, step.states)
-
-    def prepared(work: Work) -> Iterator[Prepared]:
-        return map(partial(Prepared.of, scorer), scorer.reader.batches(work.unit))
 
     def judged(part: Prepared) -> tuple[Batch, Verdict]:
         return part.batch, tracker.judge([part])[0]
@@ -222,14 +245,15 @@ def _score_step(
         w._replace(entry=replace(w.entry, link=digest(w.entry.key, start))) for w in step.works
     ]
     records: list[Record] = []
-    if step.together:
-        parts = [list(prepared(work)) for work in works]
-        verdicts = iter(tracker.judge([part for own in parts for part in own]))
-        for work, own in zip(works, parts, strict=True):
-            records.append(units.stage(work.entry, [(part.batch, next(verdicts)) for part in own]))
-    else:
-        with read_ahead(prepared(works[0])) as ahead:
-            records.append(units.stage(works[0].entry, map(judged, ahead)))
+    with nullcontext(shared) if shared else closing(_read_ahead(units)) as ahead:
+        if step.together:
+            parts = [list(ahead.items(work.unit)) for work in works]
+            verdicts = iter(tracker.judge([part for own in parts for part in own]))
+            for work, own in zip(works, parts, strict=True):
+                records.append(units.stage(work.entry, [(p.batch, next(verdicts)) for p in own]))
+        else:
+            in_order = map(judged, ahead.items(works[0].unit, step.following))
+            records.append(units.stage(works[0].entry, in_order))
 
     # Units that were sorted together keep their states and events with the last of them.
     events = tracker.events

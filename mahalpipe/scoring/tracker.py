@@ -39,16 +39,36 @@ class OutOfOrderError(DataError):
         return bool(self.time < states.of([self.series])[0, LAST_TIME])
 
 
+class _Measures(NamedTuple):
+    """Measured rows, with what enters their two moving averages."""
+
+    rows: Measured
+    log_squared: Floats
+    levels: Floats | None
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, rows: Measured) -> "_Measures":
+        calibration = rows.model.calibration
+        levels = None
+        if calibration and calibration.trend:
+            levels = bounded(calibration.levels(rows.scores, rows.fitted))
+        return cls(rows, np.log(np.clip(rows.scores.reported, 1e-3, 1e300)), levels)
+
+
 class Prepared(NamedTuple):
     """A batch, with all that can be found without the rows before it."""
 
     batch: Batch
-    measured: Measured | None
+    order: Order  # by the batch's own codes for its series
+    measures: _Measures | None
 
     @classmethod
     def of(cls, scorer: Scorer, batch: Batch) -> "Prepared":
-        _ = batch.times, batch.series
-        return cls(batch, None if _looks_back(scorer.model) else scorer.measure(batch))
+        order = Order.of(batch.series[1], batch.times)
+        _ = order.depths
+        looks_back = _looks_back(scorer.model)
+        return cls(batch, order, None if looks_back else _Measures.of(scorer.measure(batch)))
 
 
 def _looks_back(model: FittedModel) -> bool:
@@ -102,24 +122,33 @@ class Tracker:
             return []
         batches = [part.batch for part in parts]
         bounds = np.cumsum([0, *map(len, batches)])
-        codes = np.concatenate(list(map(self._series_codes, batches)))
         times = np.concatenate([batch.times for batch in batches])
-        order = Order.of(codes, times)
+        order = self._order(parts, times)
         self._advance(order, times, batches, bounds)
-        measured = [part.measured for part in parts if part.measured]
-        measured = measured or self._measured_from_previous(order, batches, bounds)
+        measured = [part.measures for part in parts if part.measures]
+        measured = measured or list(
+            map(_Measures.of, self._measured_from_previous(order, batches, bounds))
+        )
         verdicts = list(map(Verdict.of, self._smoothed(order, measured, bounds)))
         ids = np.split(self._join_events(order, times, verdicts, bounds), bounds[1:-1])
         return [replace(each, event=own) for each, own in zip(verdicts, ids, strict=True)]
 
-    def _series_codes(self, batch: Batch) -> Ints:
-        names, codes = batch.series
-        present = np.flatnonzero(np.bincount(codes, minlength=len(names))).tolist()
-        if new := [names[at] for at in present if names[at] not in self._codes]:
+    def _series_codes(self, part: Prepared) -> Ints:
+        """For each of the batch's own codes."""
+        names = part.batch.series[0]
+        present = [names[at] for at in part.order.codes.tolist()]
+        if new := [name for name in present if name not in self._codes]:
             self._codes |= {name: code for code, name in enumerate(new, len(self._codes))}
             self._table = np.vstack([self._table, self._earlier.of(new)])
             self._hashes = np.append(self._hashes, np.array(list(map(series_hash, new)), np.uint64))
-        return np.array([self._codes.get(name, 0) for name in names])[codes]
+        return np.array([self._codes.get(name, 0) for name in names])
+
+    def _order(self, parts: Sequence[Prepared], times: Floats) -> Order:
+        codes = list(map(self._series_codes, parts))
+        if len(parts) == 1:
+            return parts[0].order.recoded(codes[0])
+        by_row = [own[part.batch.series[1]] for own, part in zip(codes, parts, strict=True)]
+        return Order.of(np.concatenate(by_row), times)
 
     def _advance(self, order: Order, times: Floats, batches: list[Batch], bounds: Ints) -> None:
         firsts = order.rows[order.starts]
@@ -151,8 +180,9 @@ class Tracker:
         return list(map(self._scorer.measure, batches, np.hsplit(previous, bounds[1:-1])))
 
     @np.errstate(all="ignore")
-    def _smoothed(self, order: Order, measured: list[Measured], bounds: Ints) -> list[Measured]:
+    def _smoothed(self, order: Order, measures: list[_Measures], bounds: Ints) -> list[Measured]:
         """A row that was not scored leaves its series' average as it was."""
+        measured = [each.rows for each in measures]
         scored = np.concatenate([each.scores.scored for each in measured])
         order = order if scored.all() else order.only(scored)
 
@@ -163,7 +193,7 @@ class Tracker:
             return np.split(found, bounds[1:-1])
 
         model = self._scorer.model
-        squared = [np.log(np.clip(each.scores.reported, 1e-3, 1e300)) for each in measured]
+        squared = [each.log_squared for each in measures]
         distances = [
             np.exp(each / 2) for each in averaged(squared, LOG_SQUARED, np.log(model.rank))
         ]
@@ -171,7 +201,7 @@ class Tracker:
         calibration = model.calibration
         if calibration is None or (trend := calibration.trend) is None:
             return measured
-        levels = [bounded(calibration.levels(each.scores, each.fitted)) for each in measured]
+        levels = [each.levels for each in measures if each.levels is not None]
         return [
             replace(each, trend=log_odds_of(averages, each.scores.codes, each.fitted, trend))
             for each, averages in zip(measured, averaged(levels, LEVEL, trend.start), strict=True)

@@ -1,6 +1,6 @@
 """Scoring one unit into a staged file, unless that is done already."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -121,14 +121,14 @@ class UnitScorer:
         unit = Finished(entry, files_read, record.tally.leaders[:LEADERS_OF_A_UNIT], record.watch)
         return Outcome([unit], record.tally, keys)
 
-    def _path(self, entry: Entry) -> str:
+    def path_of(self, entry: Entry) -> str:
         return f"{self.folder}/{staged_name(entry.key)}"
 
     def _is_staged(self, entry: Entry, record: Record) -> bool:
         """An earlier run may have lost power before the file reached the disk."""
         if self.watches and record.watch is None:
             return False
-        path = self._path(entry)
+        path = self.path_of(entry)
         stat = record.stat
         return stat is None or (stat == self.store.stat(path) and is_whole(self.store, path))
 
@@ -152,27 +152,19 @@ class UnitScorer:
         def metadata() -> dict[str, str]:
             return _counted(entry, tally).footer_metadata()
 
-        stat = self.write(entry, starmap(result, judged), metadata)
+        # As history, even a unit with no rows leaves a file, to say that it was scored.
+        is_history = bool(self.hashes)
+        path = self.path_of(entry)
+        results = starmap(result, judged)
+        written = write_scores(
+            self.store, path, self.schema, results, len(self.carried), metadata, is_history
+        )
+        stat = self.store.stat_of_written(path) if written else None
         if self.hashes:
             self.hashes.put(entry.key, RowHashes.of(hashes))
         record = Record(tally, stat, watch)
         self.tallies.put(tally_key(entry, self.output), record)
         return record
-
-    def write(
-        self,
-        entry: Entry,
-        results: Iterable[pa.RecordBatch],
-        metadata: Callable[[], dict[str, str]],
-    ) -> Stat | None:
-        """As history, even a unit with no rows leaves a file, to say that it was scored."""
-        path = self._path(entry)
-        n_carried = len(self.carried)
-        is_history = bool(self.hashes)
-        written = write_scores(
-            self.store, path, self.schema, results, n_carried, metadata, is_history
-        )
-        return self.store.stat_of_written(path) if written else None
 
 
 def _counted(entry: Entry, tally: Tally) -> Entry:

@@ -27,9 +27,7 @@ def write_scores(
     batch = next(row_groups, None)
     if batch is None and not even_if_empty:
         return False
-    options = {} if batch is None else _encodings(batch, n_carried)
-    # Some readers lack version 2 data pages.
-    options |= {"data_page_version": "1.0", "write_page_checksum": True}
+    options = _options(batch, n_carried)
     with store.writing(path) as draft, pa.OSFile(draft, "wb") as file:
         with pq.ParquetWriter(file, schema, **options) as writer:
             while batch is not None:
@@ -40,6 +38,29 @@ def write_scores(
         if not store.remote:
             start_flushing(file.fileno())
     return True
+
+
+class SmallFiles:
+    """Encodes many small score files alike, each in memory."""
+
+    def __init__(self, schema: pa.Schema, example: pa.RecordBatch | None, n_carried: int) -> None:
+        self._schema = schema
+        self._options = _options(example, n_carried)
+
+    def encoded(self, batches: Iterable[pa.RecordBatch], metadata: dict[str, str]) -> pa.Buffer:
+        with pq.ParquetWriter(
+            sink := pa.BufferOutputStream(), self._schema, **self._options
+        ) as writer:
+            for batch in filter(len, batches):
+                writer.write_batch(batch)
+            writer.add_key_value_metadata(metadata)
+        return sink.getvalue()
+
+
+def _options(batch: pa.RecordBatch | None, n_carried: int) -> dict[str, Any]:
+    # Some readers lack version 2 data pages.
+    always = {"data_page_version": "1.0", "write_page_checksum": True}
+    return always if batch is None else always | _encodings(batch, n_carried)
 
 
 def _encodings(batch: pa.RecordBatch, n_carried: int) -> dict[str, Any]:

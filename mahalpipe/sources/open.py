@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.memory import kind_of, table_dataset
 from mahalpipe.sources.pivot.columns import after_pivot, wide_schema
 from mahalpipe.sources.units import FileUnit, Unit, split_into_units
+from mahalpipe.storage import Store
 
 Footer = tuple[ParquetSource, pa.Schema]
 
@@ -41,6 +41,7 @@ class Opener:
 
     copies: Copies
     bad_files: dict[str, str] = field(default_factory=dict)  # by path: why each cannot be read
+    eager: bool = False  # every file that it opens will be read in this process
     skipped: dict[SourceFile, str] = field(default_factory=dict)  # those of them that it left out
     _listings: dict[tuple[str, ...], Listing] = field(default_factory=dict)
     _snapshots: Snapshots = field(default_factory=Snapshots)
@@ -169,6 +170,8 @@ class Opener:
         text = [file for file in files if file.is_converted and file.path not in self.bad_files]
         copies = dict(zip(text, self.copies.of(text, source), strict=True)) if text else {}
 
+        require = self.copies.workers.require_footer
+
         def read(file: SourceFile) -> Footer | None:
             stored = copies.get(file, file)
             if isinstance(stored, BadFilesError):
@@ -178,7 +181,7 @@ class Opener:
             key = (stored.path, file.name, file.live)
             if key not in self._footers:
                 try:
-                    found, schema = read_footer(file, stored, self.copies.workers.require_footer)
+                    found, schema = read_footer(file, stored, require, self.eager)
                 except BadFilesError as error:
                     self.bad_files[file.path] = str(error)
                     return None
@@ -187,13 +190,8 @@ class Opener:
                 self._footers[key] = (found, schema)
             return self._footers[key]
 
-        if not any(file.store.remote for file in files):
-            return list(filter(None, map(read, files)))
-        pool = ThreadPoolExecutor(16)  # the time goes in waiting for replies
-        try:
-            return list(filter(None, pool.map(read, files)))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        store = max((file.store for file in files), key=lambda each: each.remote, default=Store())
+        return list(filter(None, store.each(read, files)))
 
     def _skip_or_refuse(
         self, files: list[SourceFile], footers: list[Footer], source: Source

@@ -53,11 +53,7 @@ class Discriminant:
         """For `quadrics`, where that is quicker than whitening and loses at most a few digits."""
         factor = self.gaussians.factor
         n_classes, n_features = self.gaussians.mean.shape
-        if (
-            self.gaussians.shared
-            or 2 * n_classes < n_features
-            or n_features > _MOST_QUADRIC_FEATURES
-        ):
+        if self.gaussians.shared or n_classes < n_features or n_features > _MOST_QUADRIC_FEATURES:
             return None
         offsets = self.gaussians.mean - self._origin
         reach = np.abs(factor.whitener) @ (np.abs(offsets) + factor.sd)[:, :, None]

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mahalpipe.stats.arrays import Floats, scratch, spans
 
 _LARGEST = 1e100  # so that no term overflows
-_TERMS_AT_ONCE = 1 << 16  # stay in the processor's cache
+_TERMS_AT_ONCE = 1 << 18
 
 
 def coefficients(whitener: Floats, mean: Floats) -> Floats:

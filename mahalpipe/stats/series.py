@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mahalpipe.stats.arrays import Floats, Ints, Mask
 
 _BLOCK = 32
-_FLOOR = 5e-4  # of the 1% point: keeps a row at the very mean from dragging the average down
+_FLOOR = -7.0  # keeps a row at the very mean from dragging the average down
 _CEILING = 10.0  # keeps one glitch from holding the average up for long
 
 
@@ -51,6 +51,12 @@ class Order:
     def depths(self) -> Ints:
         """For each of `rows`, how many of its series come before it."""
         return np.arange(len(self.rows)) - self.starts.repeat(self.lengths)
+
+    def recoded(self, codes: Ints) -> "Order":
+        """With each series' code replaced by its entry of `codes`."""
+        order = Order(self.rows, self.starts, codes[self.codes])
+        vars(order)["depths"] = self.depths
+        return order
 
     def only(self, kept: Mask) -> "Order":
         among = kept[self.rows]
@@ -94,8 +100,8 @@ def _powers(base: float, exponents: Ints) -> Floats:
 
 
 def bounded(levels: Floats) -> Floats:
-    """Log squared distances, as they enter a moving average."""
-    return np.log(np.exp(np.minimum(levels, _CEILING)) + _FLOOR)
+    """Log squared distances over their 1% point, as they enter a moving average."""
+    return np.clip(levels, _FLOOR, _CEILING)
 
 
 @np.errstate(all="ignore")

@@ -137,6 +137,12 @@ class Store:
         with self.writing(path) as draft, open(draft, "wb") as file:
             file.write(data)
 
+    def write_in_place(self, path: str, data: Any) -> None:
+        """Quicker, for a file that nothing trusts until the write has returned."""
+        _made_folder(path)
+        with open(path, "wb") as file:
+            file.write(data)
+
     def flush(self, paths: Iterable[str]) -> None:
         """Returns once these files and folders would survive a power cut. Many at a time, so
         that they share the disk's writes."""

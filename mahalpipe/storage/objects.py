@@ -7,18 +7,32 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ParamSpec
 
 from mahalpipe.errors import InputChangedError, JobError
 from mahalpipe.storage.clients import client_for
 from mahalpipe.storage.local import S, Stat, Store, T, has_expired
 from mahalpipe.storage.ranges import IN_FLIGHT, RemoteFile
 
+P = ParamSpec("P")
 _STREAM_BYTES = 1 << 23
 _CONFLICT_ATTEMPTS = 5
 _last_written = threading.local()
+
+
+def _repeated(request: Callable[P, S]) -> Callable[P, S]:
+    """The client does not know that it is safe to repeat these after a broken connection."""
+
+    @wraps(request)
+    def repeating(*arguments: P.args, **keywords: P.kwargs) -> S:
+        for _ in range(2):
+            with suppress(ConnectionError):
+                return request(*arguments, **keywords)
+        return request(*arguments, **keywords)
+
+    return repeating
 
 
 class ObjectStore(Store):
@@ -143,6 +157,10 @@ class ObjectStore(Store):
         with self._at(path) as (client, key):
             client.put(key, data)
 
+    def write_in_place(self, path: str, data: Any) -> None:
+        self.write(path, bytes(data))
+
+    @_repeated
     def create(self, path: str, data: bytes) -> bool:
         """Write only if nothing is there, and say whether that was so."""
         for attempt in range(_CONFLICT_ATTEMPTS):
@@ -156,6 +174,7 @@ class ObjectStore(Store):
                 time.sleep(0.05 * 2**attempt)  # two writes met, and neither may have won
         return False
 
+    @_repeated
     def move(self, source: str, target: str) -> None:
         """The source stays, for `move_all` to delete with the others."""
         with self._at(source) as (client, key):
@@ -167,6 +186,7 @@ class ObjectStore(Store):
         return [source for (source, _), done in zip(moves, moved, strict=True) if not done]
 
     def delete(self, *paths: str) -> None:
+        @_repeated
         def delete_some(some: Sequence[str]) -> None:
             with suppress(FileNotFoundError), self._at(some[0]) as (client, _):
                 client.delete([path.split("/", 3)[3] for path in some])

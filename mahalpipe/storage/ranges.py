@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import IO, Any
 
+import pyarrow as pa
+
 IN_FLIGHT = 32
 BLOCK_BYTES = 1 << 22
 FETCHING_BLOCKS = 16
@@ -117,29 +119,33 @@ class RemoteFile(io.RawIOBase):
         self._spool.places[self._identity, block] = place
         return place
 
-    def read(self, size: int | None = -1) -> Any:
-        start = self._position
-        stop = self._size if size is None or size < 0 else min(start + size, self._size)
-        self._position = max(stop, start)
-        blocks = _blocks_of(start, stop)
-        if not all(block in self._blocks for block in blocks):
-            return bytes(self._read(start, stop))
-        parts = [self._part(block, start, stop) for block in blocks]
-        return parts[0] if len(parts) == 1 else b"".join(parts)
-
-    def _part(self, block: int, start: int, stop: int) -> bytes:
-        first = max(start - block * BLOCK_BYTES, 0)
-        last = min(stop - block * BLOCK_BYTES, BLOCK_BYTES)
-        found = self._blocks[block].result()
-        if isinstance(found, memoryview):
-            return bytes(found[first:last])
-        assert self._spool is not None
-        return os.pread(self._spool.descriptor, last - first, found + first)
+    def read_buffer(self, size: int) -> pa.Buffer:
+        """What Arrow calls. Its allocator reuses memory, where fresh bytes would be faulted in."""
+        buffer = pa.allocate_buffer(max(min(size, self._size - self._position), 0))
+        self.readinto(buffer)
+        return buffer
 
     def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        target = memoryview(buffer).cast("B")
+        start = self._position
+        stop = max(min(start + len(target), self._size), start)
+        self._position = stop
+        blocks = _blocks_of(start, stop)
+        if not all(block in self._blocks for block in blocks):
+            target[: stop - start] = self._read(start, stop)
+            return stop - start
+        for block in blocks:
+            first = max(start, block * BLOCK_BYTES)
+            part = target[first - start : min(stop, (block + 1) * BLOCK_BYTES) - start]
+            found = self._blocks[block].result()
+            if isinstance(found, memoryview):
+                part[:] = found[first % BLOCK_BYTES :][: len(part)]
+            elif self._spool:
+                os.preadv(self._spool.descriptor, [part], found + first % BLOCK_BYTES)
+        return stop - start
+
+    def readall(self) -> bytes:
+        return self.read_buffer(self._size).to_pybytes()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]

@@ -5,7 +5,6 @@ import re
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,7 +25,8 @@ from mahalpipe.formats.files.schemas import (
 )
 from mahalpipe.formats.tables.columns import Projection
 from mahalpipe.formats.tables.snapshot import LiveFile
-from mahalpipe.storage import Store, has_expired
+from mahalpipe.storage import ObjectStore, Stat, Store, has_expired
+from mahalpipe.storage.ranges import BLOCK_BYTES
 
 _FIRST_READ = 16_384
 _CHECKED_ROWS = 1024
@@ -124,10 +124,18 @@ def end_checksum(file: SourceFile) -> int:
 
 
 def footer_bytes(
-    store: Store, path: str, size: int, require: RequireFooter | None = None
+    store: Store, path: str, stat: Stat, require: RequireFooter | None = None, eager: bool = False
 ) -> bytes | None:
-    """None unless the file ends as Parquet does. `require` may refuse a long footer."""
-    end = store.read_end(path, size, _FIRST_READ) if size else b""
+    """None unless the file ends as Parquet does. `require` may refuse a long footer. If `eager`,
+    the rows will be read too, so a small remote file is fetched whole, and kept."""
+    size = stat.size
+    if eager and isinstance(store, ObjectStore) and size <= BLOCK_BYTES:
+        with store.open_version(path, stat) as file:
+            file.fetch([(0, size)], may_hold=False)
+            file.seek(max(size - _FIRST_READ, 0))
+            end = file.readall()
+    else:
+        end = store.read_end(path, size, _FIRST_READ) if size else b""
     length = int.from_bytes(end[-8:-4], "little") + 8
     if end[-4:] != b"PAR1" or length > size:
         return None
@@ -139,10 +147,10 @@ def footer_bytes(
 
 
 def read_footer(
-    file: SourceFile, stored: SourceFile, require: RequireFooter
+    file: SourceFile, stored: SourceFile, require: RequireFooter, eager: bool = False
 ) -> tuple[ParquetSource, pa.Schema]:
     with reading(stored):
-        footer = footer_bytes(stored.store, stored.path, stored.stat.size, require)
+        footer = footer_bytes(stored.store, stored.path, stored.stat, require, eager)
         if footer is None:
             check_unchanged(stored)
             raise bad_file(stored, _why_no_footer(stored))
@@ -244,8 +252,7 @@ def without_empty_types(
             )
         return source, retyped.get(key, schema)
 
-    with ThreadPoolExecutor(16 if footers[0][0].stored.store.remote else 1) as pool:
-        return list(pool.map(settled, footers))
+    return footers[0][0].stored.store.each(settled, footers)
 
 
 def _bulky(groups: list[pq.RowGroupMetaData]) -> tuple[tuple[str, int], ...]:

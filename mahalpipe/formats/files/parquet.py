@@ -117,7 +117,7 @@ def _decoded(
             remote = stack.enter_context(stored.store.open_version(stored.path, stored.stat))
             remote.fetch([(stored.stat.size - source.footer_bytes, stored.stat.size)], False)
         if remote and stored.stat.size <= BLOCK_BYTES:
-            handle = pa.BufferReader(remote.read())
+            handle = pa.BufferReader(remote.read_buffer(stored.stat.size))
             buffer_size = 0
         elif remote:
             handle = remote
