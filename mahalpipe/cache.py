@@ -1,12 +1,10 @@
 """Small results kept between runs."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from mahalpipe.encoding import seal, unseal
 from mahalpipe.storage import Store
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Cache:
     # Where asking is slow: the keys that it had at the start, and those put here since.
     listed: set[str] | None = field(default=None, repr=False)
 
-    def get(self, kind: type[T], key: str) -> T | None:
+    def get[T](self, kind: type[T], key: str) -> T | None:
         if not self.trusted or (self.listed is not None and key not in self.listed):
             return None
         return unseal(kind, self.store.read(f"{self.folder}/{key}"), key)

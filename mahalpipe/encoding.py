@@ -12,11 +12,10 @@ from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Union, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-T = TypeVar("T")
 FindArray = Callable[[dict[str, Any]], np.ndarray]
 _Decoder = Callable[[Any, FindArray | None], Any]
 
@@ -78,7 +77,7 @@ def plain(tree: Any, refer: Callable[[np.ndarray], Any] = lambda _: None) -> Any
     return plain(_simpler(tree), refer)
 
 
-def rebuilt(kind: type[T], tree: Any, find_array: FindArray | None = None) -> T:
+def rebuilt[T](kind: type[T], tree: Any, find_array: FindArray | None = None) -> T:
     """The value of type `kind` that was written as `tree`."""
     return _decoder(cast(Any, kind))(tree, find_array)
 
@@ -186,7 +185,7 @@ def seal(value: Any, purpose: str) -> bytes:
     return b"".join([_SEAL_START % hasher.hexdigest().encode(), body, b"}\n", *arrays])
 
 
-def unseal(kind: type[T], data: bytes | None, purpose: str) -> T | None:
+def unseal[T](kind: type[T], data: bytes | None, purpose: str) -> T | None:
     """None unless `data` is whole, and was sealed for this purpose."""
     if data is None:
         return None

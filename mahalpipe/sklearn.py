@@ -195,7 +195,8 @@ class MahalanobisClassifier(ClassifierMixin, _Estimator):
     def predict(self, X: Any) -> Any:
         """A row of gaps alone gets the class with the largest prior."""
         predicted = self._scores(self._new_rows(X))["predicted_class"]
-        return self.classes_[_floats(predicted, null=self.class_prior_.argmax()).astype(int)]
+        commonest = int(self.class_prior_.argmax())
+        return self.classes_[_floats(predicted, null=commonest).astype(int)]
 
     @available_if(lambda self: self.method in ("mahalanobis", "maximum_likelihood"))
     def predict_proba(self, X: Any) -> Floats:

@@ -15,6 +15,7 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import boto3
 import psutil
 
 
@@ -94,6 +95,42 @@ def s3_server(port, secret="testing-secret"):
         arguments = ("server", folder, "--address", f"127.0.0.1:{port}")
         with started(Path(minio), *arguments, port=port, env=os.environ | settings):
             yield
+
+
+class S3:
+    """The tests' own way to a server of `s3_server`. A path is a bucket and a key."""
+
+    def __init__(self, port, secret):
+        self.client = boto3.client(
+            "s3",
+            endpoint_url=f"http://127.0.0.1:{port}",
+            region_name="us-east-1",
+            aws_access_key_id="testing",
+            aws_secret_access_key=secret,
+        )
+
+    def make_bucket(self, name):
+        self.client.create_bucket(Bucket=name)
+
+    def write(self, path, data):
+        self.client.put_object(Body=data, **_address(path))
+
+    def upload(self, file, path):
+        self.write(path, file.read_bytes())
+
+    def delete(self, path):
+        self.client.delete_object(**_address(path))
+
+    def download(self, bucket, prefix, folder):
+        for found in self.client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]:
+            file = folder / found["Key"].removeprefix(prefix)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(self.client.get_object(Bucket=bucket, Key=found["Key"])["Body"].read())
+
+
+def _address(path):
+    bucket, key = path.removeprefix("s3://").split("/", 1)
+    return {"Bucket": bucket, "Key": key}
 
 
 def azure_server(port, account, key):

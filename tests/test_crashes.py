@@ -58,7 +58,7 @@ def test_a_failure_at_every_file_operation(site, rescore, error, after):
         with failing_at(step, error, after) as counter:
             try:
                 site.run(**keys)
-            except (Killed, mahalpipe.RunError):
+            except Killed, mahalpipe.RunError:
                 assert_honest(site, old, new)
         assert site.result(**keys) == new
         assert (site.output / "scores/_SUCCESS").exists()

@@ -163,7 +163,10 @@ def test_a_json_field_may_widen_or_appear_after_the_first_block(site, monkeypatc
 
 def test_padded_text_is_one_value(site):
     sites = ["north", " north ", ' "north"', "test", " test"] * 8
-    site.write("x,y,z,site\n" + "".join(map("{},{}\n".format, CLEAN.split()[1:], sites)), "a.csv")
+    site.write(
+        "x,y,z,site\n" + "".join(map("{},{}\n".format, CLEAN.split()[1:], sites, strict=False)),
+        "a.csv",
+    )
     scores = site.result(group_by="site", input={"where": "site <> 'test'"})
     assert scores["site"].to_pylist() == ["north"] * 24
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-import s3fs
 import yaml
 from prefect import flow
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -21,7 +20,7 @@ import mahalpipe
 from mahalpipe import flows
 from mahalpipe.pipeline import stages
 
-from services import free_port, proxy, s3_server, started, wait_for
+from services import S3, free_port, proxy, s3_server, started, wait_for
 from support import ROOT, B, cli, gaussian, table
 
 
@@ -117,9 +116,9 @@ def test_no_secret_reaches_the_server(server, site):
     secret, port = "s3cr3t-never-shown", free_port()
     options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "testing", "secret": secret}
     with s3_server(port, secret):
-        fs = s3fs.S3FileSystem(**options)
-        fs.mkdir("lake")
-        fs.put_file(str(site.write(gaussian(100))), "lake/in/a.parquet")
+        s3 = S3(port, secret)
+        s3.make_bucket("lake")
+        s3.upload(site.write(gaussian(100)), "lake/in/a.parquet")
         job = site.job_file(input="s3://lake/in", output="s3://lake/out")
         arguments = (
             "run",

@@ -11,7 +11,6 @@ import uuid
 from contextlib import contextmanager
 
 import pytest
-import s3fs
 from azure.storage.blob import BlobServiceClient
 
 import mahalpipe
@@ -19,7 +18,7 @@ from mahalpipe.output import lock
 from mahalpipe.output.folder import OutputFolder
 from mahalpipe.storage import ObjectStore, ranges
 
-from services import azure_server, free_port, proxy, s3_server
+from services import S3, azure_server, free_port, proxy, s3_server
 from support import cli, gaussian, read_scores, snapshot, table
 
 SECRET = "s3cr3t-never-shown"
@@ -33,30 +32,31 @@ def port():
 
 @pytest.fixture
 def bucket(site, port):
-    """The site's input, uploaded. Gives the file system, the job's keys and a way to download."""
+    """The site's input, uploaded. Gives a client, the job's keys and a way to download."""
     options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "testing", "secret": SECRET}
-    fs, name = s3fs.S3FileSystem(use_listings_cache=False, **options), uuid.uuid4().hex
-    fs.mkdir(name)
+    s3 = S3(port, SECRET)
+    name = uuid.uuid4().hex
+    s3.make_bucket(name)
     for day, n_rows in enumerate([100, 80_000, 100]):
         path = site.write(
             table(gaussian(n_rows, seed=day)), f"day={day}/a [1].parquet", row_group_size=30_000
         )
-        fs.put_file(str(path), f"{name}/in/day={day}/a [1].parquet")
+        s3.upload(path, f"{name}/in/day={day}/a [1].parquet")
 
     def download():
         folder = site.root / uuid.uuid4().hex
-        fs.get(f"{name}/out", str(folder), recursive=True)
+        s3.download(name, "out/", folder)
         return folder
 
     keys = {
         "input": {"path": f"s3://{name}/in", "storage_options": options},
         "output": {"path": f"s3://{name}/out"},
     }
-    return fs, keys, download
+    return s3, keys, download
 
 
 def test_s3_gives_the_local_result_reruns_and_keeps_secrets(site, bucket, monkeypatch):
-    fs, keys, download = bucket
+    s3, keys, download = bucket
     monkeypatch.setenv("THE_SECRET", SECRET)
     options = keys["input"]["storage_options"] | {"secret": "${THE_SECRET}"}
     job = site.job_file(
@@ -72,14 +72,14 @@ def test_s3_gives_the_local_result_reruns_and_keeps_secrets(site, bucket, monkey
     )
 
     assert site.run(**keys)["files"]["scored"] == 0
-    fs.rm_file(keys["input"]["path"] + "/day=1/a [1].parquet")
+    s3.delete(keys["input"]["path"] + "/day=1/a [1].parquet")
     site.refuses("input is gone", **keys)
     assert site.run(force=True, **keys)["rows"]["scored"] == len(read_scores(download())) == 200
 
 
 def test_csv_and_globs_on_s3(site, bucket):
-    fs, keys, download = bucket
-    fs.pipe_file(keys["input"]["path"] + "/t.csv", b"x;y\n1,5;2\n2;1\n4;4\n0;3\n")
+    s3, keys, download = bucket
+    s3.write(keys["input"]["path"] + "/t.csv", b"x;y\n1,5;2\n2;1\n4;4\n0;3\n")
     site.run(
         input=keys["input"] | {"path": keys["input"]["path"] + "/*.csv"}, output=keys["output"]
     )
@@ -119,7 +119,7 @@ def test_an_interrupted_commit_on_s3_is_finished(site, bucket, monkeypatch):
 
 
 def test_the_lease_excludes_a_live_run_but_not_a_dead_one(site, bucket):
-    fs, keys, _ = bucket
+    s3, keys, _ = bucket
     folder = OutputFolder(keys["output"]["path"], keys["input"]["storage_options"])
     with folder.claimed(), pytest.raises(mahalpipe.RunError, match="holds the lock"):
         site.run(**keys)
@@ -127,7 +127,7 @@ def test_the_lease_excludes_a_live_run_but_not_a_dead_one(site, bucket):
     def hold(number, space, expires):
         lease = {"pid": 2**22 + 1, "host": socket.gethostname(), "since": "", "expires": expires}
         data = json.dumps(lease | {"processes": space}).encode()
-        fs.pipe_file(folder.at(f"_state/lock-{number}"), data)
+        s3.write(folder.at(f"_state/lock-{number}"), data)
 
     holders = [("elsewhere", time.time() - 1), (lock._process_space(), time.time() + 999)]
     for number, (space, expires) in zip((10, 20), holders, strict=True):
@@ -174,9 +174,9 @@ def test_a_store_that_ignores_the_condition_is_refused(site, bucket, monkeypatch
 
 @pytest.mark.parametrize("spooled", [True, False])
 def test_each_byte_is_fetched_once_where_there_is_room(site, bucket, port, monkeypatch, spooled):
-    fs, keys, download = bucket
+    s3, keys, download = bucket
     path = site.write(table(gaussian(500_000)), "day=1/a [1].parquet", row_group_size=100_000)
-    fs.put_file(str(path), keys["input"]["path"] + "/day=1/a [1].parquet")
+    s3.upload(path, keys["input"]["path"] + "/day=1/a [1].parquet")
     if not spooled:
         monkeypatch.setattr(ranges._Spool, "reserve", lambda *_: None)
     fetched = []
@@ -197,7 +197,7 @@ def test_each_byte_is_fetched_once_where_there_is_room(site, bucket, port, monke
 def test_rights_to_the_jobs_prefixes_are_enough(site, bucket, port):
     if not shutil.which("minio"):
         pytest.skip("only MinIO enforces policies")
-    fs, keys, _ = bucket
+    s3, keys, _ = bucket
     name = keys["input"]["path"].split("/")[2]
     rights = [
         {"Action": ["s3:GetObject"], "Resource": [f"arn:aws:s3:::{name}/in/*"]},
@@ -213,7 +213,7 @@ def test_rights_to_the_jobs_prefixes_are_enough(site, bucket, port):
     ]
     statements = [each | {"Effect": "Allow", "Principal": {"AWS": ["*"]}} for each in rights]
     policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
-    fs.call_s3("put_bucket_policy", Bucket=name, Policy=policy)
+    s3.client.put_bucket_policy(Bucket=name, Policy=policy)
     options = {"anon": True, "client_kwargs": {"endpoint_url": f"http://127.0.0.1:{port}"}}
     keys["input"]["storage_options"] = options
     assert site.run(**keys)["rows"]["scored"] == 80_200

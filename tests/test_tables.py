@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import s3fs
 from deltalake import DeltaTable, QueryBuilder, WriterProperties, write_deltalake
 from pyiceberg import manifest
 from pyiceberg.catalog.sql import SqlCatalog
@@ -26,7 +25,7 @@ from mahalpipe.formats.files.partitions import partition_values
 from mahalpipe.formats.tables import reading
 from mahalpipe.sources import units
 
-from services import free_port, s3_server
+from services import S3, free_port, s3_server
 from support import TEXTBOOK, gaussian, oracle, table, work
 
 SITES = ["a b/%41", None, "NULL", "007"]
@@ -394,12 +393,12 @@ def test_tables_on_s3(site):
     with s3_server(port := free_port(), secret):
         endpoint = f"http://127.0.0.1:{port}"
         options = {"client_kwargs": {"endpoint_url": endpoint}, "key": "testing", "secret": secret}
-        fs = s3fs.S3FileSystem(**options)
-        fs.mkdir("lake")
+        s3 = S3(port, secret)
+        s3.make_bucket("lake")
         write_deltalake(site.input, rows(0), partition_by=["site"])
         DeltaTable(site.input).delete("id < 5")
         for path in filter(Path.is_file, site.input.rglob("*")):
-            fs.put_file(str(path), f"lake/d/{path.relative_to(site.input)}")
+            s3.upload(path, f"lake/d/{path.relative_to(site.input)}")
         source = {"path": "s3://lake/d", "storage_options": options}
         agrees(site, delta_rows(site.input), input=source)
 

@@ -9,6 +9,7 @@ from mahalpipe.errors import warn_of
 from mahalpipe.job import Job, load_job
 from mahalpipe.job.loading import JobLike
 from mahalpipe.report.summary import RunSummary
+lazy from mahalpipe.pipeline.stages import delivered, execute
 
 __all__ = ["Job", "Model", "Report", "compare", "distance", "fit", "load", "load_job", "run"]
 
@@ -18,8 +19,6 @@ def run(job: JobLike, *, overrides: Sequence[str] = (), force: bool = False) -> 
 
     `job` is a path, a dict or a Job. Each override is `key.path=value`, as for `--set`.
     """
-    from mahalpipe.pipeline.stages import delivered, execute
-
     loaded = load_job(job, overrides)
     summary = execute(loaded, "run", force)
     warn_of(summary["warnings"])

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import pandas as pd
+lazy import polars as pl
 
 from mahalpipe.formats.arrow import to_arrow
 from mahalpipe.sources.memory import kind_of
@@ -33,16 +35,12 @@ def joined(
 
 
 def to_polars(table: pa.Table) -> Any:
-    import polars as pl
-
     return pl.DataFrame([pl.Series(name, table[name]) for name in table.column_names])
 
 
 def _pandas(
     frame: Any, keep: list[str] | None, rows: Ints | None, scores: pa.Table, is_part: bool
 ) -> Any:
-    import pandas as pd
-
     if keep is not None:
         labels = {str(label): label for label in frame.columns}
         frame = frame[[labels[name] for name in keep]]

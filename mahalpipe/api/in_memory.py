@@ -11,7 +11,7 @@ import pyarrow as pa
 from mahalpipe.api import frames
 from mahalpipe.api.inputs import wide_input, with_dataset
 from mahalpipe.engine import Engine
-from mahalpipe.engine.passes import Parts, S, merge, run_pass
+from mahalpipe.engine.passes import Mergeable, Parts, merge, run_pass
 from mahalpipe.errors import UserError, warn_of
 from mahalpipe.fitting.rows import Passes, TrainingRows
 from mahalpipe.fitting.training import Training
@@ -70,7 +70,7 @@ def _scored(
     return frames.joined(data, None if job.output.keep == "all" else keep, rows, scores, is_part)
 
 
-def over_verdicts(
+def over_verdicts[S: Mergeable](
     scorer: Scorer, dataset: Dataset[Unit], engine: Engine, summarise: Callable[[Batch, Verdict], S]
 ) -> tuple[S | None, Events | None]:
     """The merged summaries of the judged batches, and under `time` the events."""
@@ -81,12 +81,14 @@ def over_verdicts(
     tracker = Tracker(scorer, no_states(scorer.model))
     verdicts = tracker.judge(engine.map_here(partial(Prepared.of, scorer), batches))
     total = None
-    for summary in map(summarise, batches, verdicts):
+    for summary in map(summarise, batches, verdicts, strict=True):
         total = merge(total, summary)
     return total, tracker.events
 
 
-def _judged(scorer: Scorer, summarise: Callable[[Batch, Verdict], S], batch: Batch) -> S:
+def _judged[S: Mergeable](
+    scorer: Scorer, summarise: Callable[[Batch, Verdict], S], batch: Batch
+) -> S:
     return summarise(batch, scorer.judge(batch))
 
 

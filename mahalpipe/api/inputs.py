@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from mahalpipe.api.frames import to_polars
 from mahalpipe.cache import Cache
@@ -23,13 +23,12 @@ from mahalpipe.sources.pivot.columns import after_pivot
 from mahalpipe.sources.spill import Spill, parts_of, spill_part
 from mahalpipe.sources.units import Unit
 from mahalpipe.storage import Store
+lazy from mahalpipe.engine.partitions import each_partition
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Section = Mapping[str, Any]  # a section of a job, such as {"alpha": 0.001}
 
 
-def explaining_keywords(function: Callable[P, T]) -> Callable[P, T]:
+def explaining_keywords[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """A keyword that the function lacks gets the message that it would get in a job."""
     known = inspect.signature(function).parameters.keys()
 
@@ -88,12 +87,10 @@ def spilled(data: Any, folder: str, array_names: Sequence[str] | None) -> Spill:
     keep = partial(spill_part, folder, array_names)
     if kind_of(data) != "dask":
         return Spill.of(map(keep, parts_of(data)))
-    from mahalpipe.engine.partitions import each_partition
-
     return Spill.of(each_partition(data, keep))
 
 
-def with_dataset(
+def with_dataset[T](
     work: Callable[[Dataset[Unit], Engine], T],
     data: Any,
     job: Settings,

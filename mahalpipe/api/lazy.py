@@ -15,6 +15,7 @@ from mahalpipe.job.schema import EngineSettings
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.pipeline.failures import explained
 from mahalpipe.sources.memory import array_columns, is_array, kind_of
+lazy from mahalpipe.engine.partitions import as_frame, mapped
 
 
 def score_lazily(data: Any, job: Settings, model: FittedModel, names: Sequence[str] | None) -> Any:
@@ -24,14 +25,10 @@ def score_lazily(data: Any, job: Settings, model: FittedModel, names: Sequence[s
     # The caller's library runs the parts side by side.
     job = job.model_copy(update={"engine": EngineSettings(scheduler="threads", workers=1)})
     if is_array(data):
-        from mahalpipe.engine.partitions import as_frame
-
         data = as_frame(data, array_columns(data.shape, names))
         job = job.model_copy(update={"output": job.output.model_copy(update={"keep": []})})
     score = partial(score_table, job=job, model=model, names=None, is_part=True)
     if kind_of(data) == "dask":
-        from mahalpipe.engine.partitions import mapped
-
         return mapped(data, score)
     if kind_of(data) == "lazy":
         return data.map_batches(

@@ -45,6 +45,7 @@ from mahalpipe.sources.open import is_path
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats, diagonals
 from mahalpipe.storage import is_url, store_for
+lazy from mahalpipe.report.page import render_model
 
 PathLike = str | os.PathLike[str]
 
@@ -132,8 +133,6 @@ class Model:
         return f"<Model {self.model_id}: {len(self.features)} features, rank {self.rank}>"
 
     def _repr_html_(self) -> str:
-        from mahalpipe.report.page import render_model
-
         return render_model(self.fitted, self.summary)
 
     def save(self, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> None:

@@ -24,6 +24,7 @@ from mahalpipe.scoring.tallier import Tallier
 from mahalpipe.scoring.tally import Tally
 from mahalpipe.sources.batches import Batch
 from mahalpipe.sources.dataset import Dataset
+lazy from mahalpipe.report import page
 
 _LEADING_EVENTS = 20
 
@@ -54,13 +55,11 @@ class _Findings:
     tally: Tally
     entries: Parts[Entry]
 
-    def merge(self, later: "_Findings") -> "_Findings":
+    def merge(self, later: _Findings) -> _Findings:
         return _Findings(self.tally.merge(later.tally), self.entries.merge(later.entries))
 
 
 def report_on(job: Settings, model: FittedModel, dataset: Dataset[Any], engine: Engine) -> Report:
-    from mahalpipe.report import page
-
     stated = _settings(job, model)
     if are_fitted_rows(model, dataset, engine):  # then it is the job that fits and scores them
         job = job.model_copy(update={"model": job.model.model_copy(update={"path": None})})

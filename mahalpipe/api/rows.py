@@ -30,7 +30,7 @@ class OneRow:
     vectors_are_features: bool  # a vector of their length holds them in their order
 
     @classmethod
-    def of(cls, job: Settings, model: FittedModel) -> "OneRow":
+    def of(cls, job: Settings, model: FittedModel) -> OneRow:
         features = model.feature_names
         scorer = None if job.output.extra or job.output.prefix else RowScorer.of(model)
         in_order = names_for_array(model, (len(features),)) == features
@@ -63,7 +63,7 @@ class OneRow:
                 is_real = row.dtype.kind in "fiub" and row.itemsize <= 8
                 return row if is_real and row.shape == (len(self.features),) else None
             values = np.frombuffer(array("d", row))  # which, unlike NumPy, refuses text
-        except (KeyError, TypeError, OverflowError):
+        except KeyError, TypeError, OverflowError:
             return None
         return values if len(values) == len(self.features) else None
 
@@ -85,5 +85,5 @@ class OneRow:
 def _cell(value: Any) -> pa.Array:
     try:
         return pa.array([value])
-    except (pa.ArrowException, OverflowError):  # fine to pass by, and no use as a feature
+    except pa.ArrowException, OverflowError:  # fine to pass by, and no use as a feature
         return pa.array([str(value)])

@@ -3,6 +3,8 @@
 import gc
 import os
 
+lazy from mahalpipe.cli.commands import app
+
 
 def main() -> None:
     # Set before NumPy loads: the engine runs one BLAS thread per worker, so more would only idle.
@@ -17,8 +19,6 @@ def main() -> None:
     # Imports make many objects and no garbage. Sweeping them, at the start and again at exit,
     # would be a tenth of a small job.
     gc.set_threshold(200_000)
-    from mahalpipe.cli.commands import app
-
     try:
         app(prog_name="mahalpipe")
     finally:

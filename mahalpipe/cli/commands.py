@@ -12,6 +12,16 @@ import typer
 from mahalpipe.cli import display
 from mahalpipe.errors import MahalpipeError
 from mahalpipe.version import VERSION
+lazy from mahalpipe import api
+lazy from mahalpipe.api import load
+lazy from mahalpipe.cli.check import check_job
+lazy from mahalpipe.cli.init import starter_job
+lazy from mahalpipe.cli.running import run_job
+lazy from mahalpipe.flows.serving import deployment_for, serve_jobs
+lazy from mahalpipe.job import Job, load_job
+lazy from mahalpipe.pipeline import alerting
+lazy from mahalpipe.pipeline.alerting import listed_alerts
+lazy from mahalpipe.pipeline.stages import delivered
 
 app = typer.Typer(
     help="Mahalanobis distances, p-values and class labels for tables larger than memory.",
@@ -97,10 +107,6 @@ def _add_pass_command(mode: Any, description: str) -> None:
         prefect: Prefect = False,
     ) -> None:
         with _reported(verbose):
-            from mahalpipe.cli.running import run_job
-            from mahalpipe.job import load_job
-            from mahalpipe.pipeline.stages import delivered
-
             loaded = load_job(job, overrides or ())
             summary, delivers = run_job(
                 loaded,
@@ -133,8 +139,6 @@ def init(
 ) -> None:
     """Print a commented starter job for this data."""
     with _reported(verbose):
-        from mahalpipe.cli.init import starter_job
-
         display.say(starter_job(data, overrides or ()).rstrip())
 
 
@@ -144,13 +148,8 @@ def check(
 ) -> None:
     """Validate a job, and show what a run would do."""
     with _reported(verbose):
-        from mahalpipe.cli.check import check_job
-        from mahalpipe.job import load_job
-
         loaded = load_job(job, overrides or ())
         if loaded.schedule:  # Prefect is the judge of a cron
-            from mahalpipe.flows.serving import deployment_for
-
             deployment_for(loaded)
         _print(check_job(loaded), as_json, display.check_lines)
 
@@ -162,8 +161,6 @@ def serve(
 ) -> None:
     """Run jobs on their schedules as Prefect deployments."""
     with _reported(verbose):
-        from mahalpipe.flows.serving import serve_jobs
-
         serve_jobs(jobs, display.warn)
 
 
@@ -175,8 +172,6 @@ def alerts(
 ) -> None:
     """List every alert that has been raised, newest first."""
     with _reported(verbose):
-        from mahalpipe.pipeline.alerting import listed_alerts
-
         _print(listed_alerts(output), as_json, display.alert_lines)
 
 
@@ -191,8 +186,6 @@ def accept(
 ) -> None:
     """Say that what has alerted is the new normal, and may enter a rolling baseline."""
     with _reported(verbose):
-        from mahalpipe.pipeline import alerting
-
         _print(alerting.accept(job, ids or ()), as_json, display.alert_lines)
 
 
@@ -200,8 +193,6 @@ def accept(
 def inspect(model: ModelFile, as_json: Json = False, verbose: Verbose = False) -> None:
     """Show a saved model."""
     with _reported(verbose):
-        from mahalpipe.api import load
-
         _print(load(model).summary, as_json, display.model_lines)
 
 
@@ -211,14 +202,10 @@ def compare(
 ) -> None:
     """Show how far apart two fitted datasets are."""
     with _reported(verbose):
-        from mahalpipe import api
-
         _print(api.compare(first, second), as_json, display.comparison_lines)
 
 
 @app.command()
 def schema() -> None:
     """Print the job's JSON Schema, for completion in editors."""
-    from mahalpipe.job import Job
-
     display.say(json.dumps(Job.model_json_schema(), indent=1))

@@ -31,6 +31,7 @@ from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats
 from mahalpipe.stats.no_data import no_data_codes
 from mahalpipe.storage import Store
+lazy from mahalpipe.sources.sql.text import proven_date_format
 
 _FILES_TRIED = 20
 _READ_WHOLE_BYTES = 1 << 28  # long rows may be sorted by tag, and then the first show only one
@@ -157,7 +158,7 @@ def _state_separator(files: list[SourceFile], needs: Needs, found: Findings) -> 
     try:
         texts = (Text.of(file, settings) for file in files[:: len(files) // _FILES_TRIED + 1])
         separators = {find_layout(text, needs, settings).separator for text in texts}
-    except (DataError, OSError):
+    except DataError, OSError:
         return
     if len(separators) == 1 and separators != {","}:
         found.csv["separator"] = separators.pop()
@@ -206,8 +207,6 @@ def _no_data(samples: dict[str, Floats]) -> dict[str, list[float]]:
 
 def _find_date_format(dataset: Dataset[Unit], found: Findings) -> None:
     """Only where the first rows prove the order of day and month."""
-    from mahalpipe.sources.sql.text import proven_date_format
-
     catalog = dataset.catalog
     names = [
         name

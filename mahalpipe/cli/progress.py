@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+lazy from rich import console, progress
+
 from mahalpipe.cli.display import warn
 from mahalpipe.engine import Progress
 from mahalpipe.engine.progress import LoggedProgress
@@ -16,8 +18,6 @@ def terminal_progress(quiet: bool) -> Iterator[Progress]:
     if quiet or not sys.stderr.isatty():
         yield Progress() if quiet else LoggedProgress(warn)
         return
-    from rich import console, progress
-
     bars = progress.Progress(
         progress.TextColumn("{task.description:<18}"),
         progress.BarColumn(),

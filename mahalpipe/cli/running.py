@@ -11,6 +11,7 @@ from mahalpipe.job import Job
 from mahalpipe.pipeline import stages
 from mahalpipe.pipeline.plan import Mode
 from mahalpipe.report.summary import RunSummary
+lazy from mahalpipe.flows.jobs import run_from_terminal
 
 
 def run_job(
@@ -29,8 +30,6 @@ def run_job(
             return stages.execute(job, mode, force, progress), True
         if not verbose:  # the server gets the logs; the terminal gets the result
             os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-        from mahalpipe.flows.jobs import run_from_terminal
-
         path = str(Path(job.origin).absolute())
         if summary := run_from_terminal(mode, path, force, overrides, progress):
             return summary, False
@@ -48,5 +47,5 @@ def _has_prefect_server() -> bool:
         settings = tomllib.loads(path.expanduser().read_text())
         active = os.environ.get("PREFECT_PROFILE") or settings["active"]
         return bool(settings["profiles"][active]["PREFECT_API_URL"])
-    except (OSError, ValueError, LookupError, RuntimeError):
+    except OSError, ValueError, LookupError, RuntimeError:
         return False

@@ -50,7 +50,7 @@ class Needs:
     token: str  # so that a worker is checked once
 
     @classmethod
-    def here(cls, paths: Sequence[tuple[Store, str]]) -> "Needs":
+    def here(cls, paths: Sequence[tuple[Store, str]]) -> Needs:
         versions = {"mahalpipe": VERSION, "pyarrow": pa.__version__}
         return cls(versions, tuple(paths), uuid.uuid4().hex)
 
@@ -86,7 +86,7 @@ def check_workers(client: Client, paths: Sequence[tuple[Store, str]]) -> int | N
         for name in ("mahalpipe", "pyarrow"):
             try:
                 found[name] = import_module(name).__version__
-            except (ImportError, AttributeError):
+            except ImportError, AttributeError:
                 found[name] = None
         return found
 

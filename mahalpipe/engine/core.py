@@ -4,9 +4,11 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from operator import add
-from typing import Any, Self, TypeVar
+from typing import Any, Self
+
+lazy from dask.callbacks import Callback
+lazy from dask.system import CPU_COUNT
 
 from mahalpipe.engine.blas import single_threaded_blas
 from mahalpipe.engine.budget import CONVERSION_BYTES, Allotment, Budget, Demand
@@ -15,9 +17,9 @@ from mahalpipe.job.schema import EngineSettings
 from mahalpipe.stats.arrays import keep_freed_memory
 from mahalpipe.storage import Store
 from mahalpipe.storage.ranges import IN_FLIGHT, spooling
-
-U = TypeVar("U")
-S = TypeVar("S")
+lazy from mahalpipe.engine import cluster, local
+lazy from mahalpipe.engine.cluster import active_client, check_workers, connect
+lazy from mahalpipe.engine.graph import build_graph
 
 # Units smaller than this are mostly Python, so threads would only pass the GIL to and fro.
 _THREADED_UNIT_BYTES = 1_500_000
@@ -41,12 +43,8 @@ class Engine:
     def __enter__(self) -> Self:
         scheduler = self.settings.scheduler
         if scheduler is None and "distributed" in sys.modules:
-            from mahalpipe.engine.cluster import active_client
-
             self._client = active_client()
         elif scheduler and "://" in scheduler:
-            from mahalpipe.engine.cluster import connect
-
             self._client = connect(scheduler)
             self._exit.callback(self._client.close)
         self._exit.enter_context(single_threaded_blas())
@@ -66,8 +64,6 @@ class Engine:
         """On a cluster, checks that every worker has this version and sees these paths."""
         self._remote |= any(store.remote for store, _ in paths)
         if self._client is not None:
-            from mahalpipe.engine.cluster import check_workers
-
             self._paths += paths
             self.budget = Budget(self.settings, check_workers(self._client, paths))
 
@@ -78,8 +74,6 @@ class Engine:
         """How many units of a pass run at once, by the cores and then by the memory."""
         wanted = min(max(n_units, 1), self.settings.workers or n_units or 1)
         if n_units > 1 and self._client is None and self.settings.workers is None:
-            from dask.system import CPU_COUNT
-
             tiny = 0 < demand.unit_bytes < _THREADED_UNIT_BYTES
             most = 1 if tiny and self.in_process else CPU_COUNT
             if self._remote and self.in_process:  # small units mostly wait
@@ -89,7 +83,7 @@ class Engine:
             wanted = min(wanted, most)
         return self.budget.allot(demand, wanted)
 
-    def map_reduce(
+    def map_reduce[U, S](
         self,
         title: str | None,
         units: Sequence[U],
@@ -110,7 +104,7 @@ class Engine:
             if sum(rows) > 100_000:
                 keep_freed_memory()
             # Dask's callbacks, such as a ProgressBar, see only what runs as a graph.
-            watched = "dask" in sys.modules and import_module("dask.callbacks").Callback.active
+            watched = "dask" in sys.modules and Callback.active
             if len(units) == 1 and self._client is None and not watched:
                 result = summarise(units[0])
             else:
@@ -121,7 +115,7 @@ class Engine:
             self._stop_processes()
             raise
 
-    def _run(
+    def _run[U, S](
         self,
         units: Sequence[U],
         rows: Sequence[int],
@@ -130,16 +124,11 @@ class Engine:
         at_once: int,
         progress: Progress,
     ) -> S:
-        from mahalpipe.engine import local
-        from mahalpipe.engine.graph import build_graph
-
         def finished(key: Any) -> None:
             if key in graph.leaves:
                 progress.advance(graph.leaves[key])
 
         if self._client is not None:
-            from mahalpipe.engine import cluster
-
             graph = build_graph(
                 units,
                 rows,
@@ -155,11 +144,11 @@ class Engine:
             self._processes = local.Processes(at_once)
         return self._processes.run(graph, finished)
 
-    def run_one(self, function: Callable[[U], S], item: U, demand: Demand) -> S:
+    def run_one[U, S](self, function: Callable[[U], S], item: U, demand: Demand) -> S:
         """One task, wherever the tasks run."""
         return self.map_reduce(None, [item], partial(_in_a_list, function), add, demand)[0]
 
-    def map_here(self, function: Callable[[U], S], items: Sequence[U]) -> list[S]:
+    def map_here[U, S](self, function: Callable[[U], S], items: Sequence[U]) -> list[S]:
         """For work on data that is already in this process, two at a time: a demand's
         `driver_bytes` must cover it."""
         if not items:
@@ -167,7 +156,7 @@ class Engine:
         settings = EngineSettings(scheduler="threads", workers=min(self.settings.workers or 2, 2))
         return Engine(settings).map_reduce(None, items, partial(_in_a_list, function), add)
 
-    def convert_each(self, convert: Callable[[U], S], items: Sequence[U]) -> list[S]:
+    def convert_each[U, S](self, convert: Callable[[U], S], items: Sequence[U]) -> list[S]:
         """Turn text files into Parquet."""
         demand = Demand(CONVERSION_BYTES)
         return self.map_reduce("Reading CSV", items, partial(_in_a_list, convert), add, demand)
@@ -178,5 +167,5 @@ class Engine:
             self._processes = None
 
 
-def _in_a_list(function: Callable[[U], S], item: U) -> list[S]:
+def _in_a_list[U, S](function: Callable[[U], S], item: U) -> list[S]:
     return [function(item)]

@@ -12,6 +12,7 @@ from typing import Any
 
 import dask.threaded
 from dask.callbacks import Callback
+lazy from dask.multiprocessing import get as get_in_processes
 
 from mahalpipe.cancellation import watch
 from mahalpipe.engine.graph import Graph
@@ -51,10 +52,8 @@ class Processes:
         self._pool = ProcessPoolExecutor(workers, self._context, _start)
 
     def run(self, graph: Graph, finished: Callable[[Any], None]) -> Any:
-        import dask.multiprocessing
-
         try:
-            return dask.multiprocessing.get(
+            return get_in_processes(
                 graph.tasks,
                 graph.root,
                 pool=self._pool,

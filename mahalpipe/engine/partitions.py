@@ -2,35 +2,30 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import dask
+lazy from dask.dataframe import from_dask_array
 
 from mahalpipe.sources.memory import is_array
+lazy from mahalpipe.engine.cluster import active_client
 
-T = TypeVar("T")
 
-
-def each_partition(collection: Any, keep: Callable[[Any], T]) -> list[T]:
+def each_partition[T](collection: Any, keep: Callable[[Any], T]) -> list[T]:
     """What `keep` makes of each partition, in order. It runs on this machine, and the graph is
     computed once."""
     if is_array(collection):
         parts = list(collection.rechunk({1: -1}).to_delayed().ravel())
     else:
         parts = collection.to_delayed()
-    if "distributed" in sys.modules:
-        from mahalpipe.engine.cluster import active_client
-
-        if client := active_client():  # whose workers may not see this machine's disk
-            futures = client.compute(parts)[::-1]
-            return [keep(futures.pop().result()) for _ in parts]
+    if "distributed" in sys.modules and (client := active_client()):
+        futures = client.compute(parts)[::-1]  # its workers may not see this machine's disk
+        return [keep(futures.pop().result()) for _ in parts]
     return list(dask.compute(*map(dask.delayed(keep, pure=False), parts)))
 
 
 def as_frame(array: Any, names: Sequence[str]) -> Any:
     """Indexed by row number."""
-    from dask.dataframe import from_dask_array
-
     return from_dask_array(array.rechunk({1: -1}), columns=list(names))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, Self, cast
 
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.engine import budget
@@ -14,8 +14,6 @@ from mahalpipe.sources.batches import Batch, Reader
 from mahalpipe.sources.dataset import Dataset
 from mahalpipe.sources.units import Unit
 
-T = TypeVar("T")
-
 
 class Mergeable(Protocol):
     """A summary of some rows. Merging is associative, and changes neither input."""
@@ -23,20 +21,17 @@ class Mergeable(Protocol):
     def merge(self, later: Self) -> Self: ...
 
 
-S = TypeVar("S", bound=Mergeable)
-
-
 @dataclass(frozen=True, eq=False)
-class Parts(Generic[T]):
+class Parts[T]:
     """The summary that keeps what each batch gave, in order."""
 
     items: tuple[T, ...]
 
-    def merge(self, later: "Parts[T]") -> "Parts[T]":
+    def merge(self, later: Parts[T]) -> Parts[T]:
         return Parts(self.items + later.items)
 
 
-def merge(earlier: S | None, later: S | None) -> S | None:
+def merge[S: Mergeable](earlier: S | None, later: S | None) -> S | None:
     """None stands for no rows."""
     if earlier is None or later is None:
         return later if earlier is None else earlier
@@ -44,7 +39,7 @@ def merge(earlier: S | None, later: S | None) -> S | None:
 
 
 @dataclass(frozen=True, repr=False)
-class Fold(Generic[S]):
+class Fold[S: Mergeable]:
     """Summarises a unit, batch by batch."""
 
     reader: Reader
@@ -59,7 +54,7 @@ class Fold(Generic[S]):
         return total
 
 
-def run_pass(
+def run_pass[S: Mergeable](
     engine: Engine,
     title: str,
     dataset: Dataset[Unit],
@@ -81,7 +76,7 @@ def tuned(reader: Reader, engine: Engine, n_units: int) -> Reader:
     return reader.with_request(threads=True) if alone else reader
 
 
-class ReadAhead(Generic[T]):
+class ReadAhead[T]:
     """Makes each unit's items in another thread, while the one before is in use."""
 
     def __init__(self, items_of: Callable[[Unit], Iterator[T]]) -> None:

@@ -78,7 +78,7 @@ class Reference(NamedTuple):
     @classmethod
     def of(
         cls, law: GaussianLaw, scores: Scores, fitted: Mask, rows: Sample, *leverage: float
-    ) -> "Reference":
+    ) -> Reference:
         levels = np.clip(law.levels(scores, fitted, *leverage), _LEVEL_FLOOR, 600.0)
         broken = np.zeros(len(levels), bool) if scores.broken is None else scores.broken
         weights = rows.weights
@@ -91,14 +91,14 @@ class Reference(NamedTuple):
         return whole.take(informative & ~np.isnan(levels) & (np.asarray(scores.rank) > 0))
 
     @classmethod
-    def joined(cls, parts: list["Reference"]) -> "Reference":
+    def joined(cls, parts: list[Reference]) -> Reference:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def take(self, rows: Ints | Mask) -> "Reference":
+    def take(self, rows: Ints | Mask) -> Reference:
         arrays: Any = (each[rows] for each in self)
         return self if rows.dtype == bool and rows.all() else Reference(*arrays)
 
-    def unweighted(self) -> "Reference":
+    def unweighted(self) -> Reference:
         """As many rows of equal weight as would tell as much."""
         weights = self.weights
         if not len(weights) or weights.min() == weights.max():
@@ -305,7 +305,7 @@ class _Pools:
     p_values: list[Floats]
 
     @classmethod
-    def of(cls, rows: Reference, fit: Measurer, log_scale: Floats | None) -> "_Pools":
+    def of(cls, rows: Reference, fit: Measurer, log_scale: Floats | None) -> _Pools:
         count = fit.gaussians.count
         rank = int(fit.gaussians.factor.rank.max())
         pool = _pools(np.bincount(rows.codes, minlength=len(count)), count)

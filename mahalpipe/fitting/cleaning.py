@@ -40,7 +40,7 @@ class Cleaned:
     left_out: LeftOut | None = None
 
     @classmethod
-    def untouched(cls, training: Training) -> "Cleaned":
+    def untouched(cls, training: Training) -> Cleaned:
         return cls(training, training.sample, np.zeros(len(training.sample), bool))
 
 

@@ -26,7 +26,7 @@ class Estimate:
     regularised: bool = False  # it is no sample covariance this time, so no exact law holds
 
     @classmethod
-    def from_moments(cls, moments: Moments, resolution: Floats) -> "Estimate":
+    def from_moments(cls, moments: Moments, resolution: Floats) -> Estimate:
         """The sample covariances: divisor n - 1, and n - strata for the pooled one."""
         count = moments.count
         covariance = moments.covariance()

@@ -42,7 +42,7 @@ class FitPlan:
     exclusions: Exclusions | None = None  # of a rolling baseline
 
     @classmethod
-    def make(cls, job: Settings, dataset: Dataset[Unit], evaluate: bool = False) -> "FitPlan":
+    def make(cls, job: Settings, dataset: Dataset[Unit], evaluate: bool = False) -> FitPlan:
         """`evaluate` asks for a classifier's training accuracy. A holdout is always evaluated."""
         spec = FitSpec.from_job(job)
         decision = Decision.from_job(job)
@@ -70,7 +70,7 @@ class FitPlan:
         """Groups whose whole fit rests on the sample need a larger one."""
         return 3 if self.spec.adjusts and self.spec.group_by else 1
 
-    def without(self, exclusions: Exclusions) -> "FitPlan":
+    def without(self, exclusions: Exclusions) -> FitPlan:
         rows = self.rows.selecting(quarantine=exclusions.rows)
         return replace(self, rows=rows, exclusions=exclusions)
 

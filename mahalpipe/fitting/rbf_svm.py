@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+lazy from sklearn.exceptions import ConvergenceWarning
+lazy from sklearn.svm import SVC
 
 from mahalpipe.engine import budget
 from mahalpipe.fitting.svm_inputs import SvmInputs
@@ -57,9 +59,6 @@ def _part(sample: Examples, kept: Mask, chances: Floats) -> Examples:
 
 def _trained(taught: Examples, gamma: float) -> tuple[SvmClassifier, bool]:
     """A machine for inputs that are scaled already, and whether it converged."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.svm import SVC
-
     solver = SVC(gamma=gamma, cache_size=budget.KERNEL_CACHE_BYTES / 2**20, max_iter=MAX_STEPS)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)

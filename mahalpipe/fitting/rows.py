@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,8 +26,6 @@ from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Ints, complete_rows
 from mahalpipe.version import NUMERICS
 
-S = TypeVar("S", bound=Mergeable)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainingRows:
@@ -44,7 +42,7 @@ class TrainingRows:
         features: Sequence[Feature],
         spec: FitSpec,
         refuse_missing: bool,
-    ) -> "TrainingRows":
+    ) -> TrainingRows:
         catalog = dataset.catalog
         division = spec.division
         for name in division.columns:
@@ -85,7 +83,7 @@ class TrainingRows:
         types = [str(self.dataset.catalog.type_of(n)) for n in self.selector.division.columns]
         return digest(NUMERICS, self.reader.fingerprint, self.selector, types)
 
-    def selecting(self, **changes: Any) -> "TrainingRows":
+    def selecting(self, **changes: Any) -> TrainingRows:
         return replace(self, selector=replace(self.selector, **changes))
 
     def describe_places(self, places: Ints) -> list[str]:
@@ -152,7 +150,7 @@ class Passes:
         self.cache_keys.update(map(surveyor.key_of, on_disk))
         return survey
 
-    def sweep(
+    def sweep[S: Mergeable](
         self,
         rows: TrainingRows,
         strata: Strata,
@@ -177,7 +175,7 @@ def _reusable(first: Surveyor, unaffected: Callable[[Survey], bool], unit: Store
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _sweep_batch(
+def _sweep_batch[S: Mergeable](
     selector: Selector,
     strata: Strata,
     has_gaps: bool,

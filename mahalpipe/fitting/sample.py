@@ -40,14 +40,14 @@ class Sample:
     when: Floats | None = None
 
     @classmethod
-    def empty(cls, n_features: int) -> "Sample":
+    def empty(cls, n_features: int) -> Sample:
         none = np.zeros(0)
         return cls(
             1.0, np.zeros((n_features, 0)), np.zeros(0, int), none, none, np.zeros((2, 0), int)
         )
 
     @classmethod
-    def draw(cls, candidates: Candidates, seed: int, rate: float) -> "Sample":
+    def draw(cls, candidates: Candidates, seed: int, rate: float) -> Sample:
         batch = candidates.batch
         runs = _Runs.of(batch, seed, rate) if batch.reader.clock else None
         rows, priorities, places = runs.drawn if runs else batch.least_priorities(seed, rate)
@@ -77,7 +77,7 @@ class Sample:
     def is_whole(self) -> bool:
         return self.rate >= 1
 
-    def take(self, rows: Ints | Mask) -> "Sample":
+    def take(self, rows: Ints | Mask) -> Sample:
         if rows.dtype == bool:
             if rows.all():
                 return self
@@ -89,7 +89,7 @@ class Sample:
     def _arrays(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
 
-    def in_time_order(self) -> "Sample":
+    def in_time_order(self) -> Sample:
         """Series by series, so that nothing depends on how the rows lay in their files."""
         if self.when is None:
             return self
@@ -104,15 +104,15 @@ class Sample:
         when = np.array([np.arange(len(self)), runs[order.rows]])
         return replace(sample.take(order.rows), when=when)
 
-    def thinned(self, rate: float) -> "Sample":
+    def thinned(self, rate: float) -> Sample:
         return self if rate >= self.rate else replace(self.take(self.priorities < rate), rate=rate)
 
-    def recoded(self, codes: Ints) -> "Sample":
+    def recoded(self, codes: Ints) -> Sample:
         """With each code replaced by its entry of `codes`, less the rows that get -1."""
         found = codes[self.codes]
         return replace(self, codes=found).take(found >= 0)
 
-    def merge(self, later: "Sample") -> "Sample":
+    def merge(self, later: Sample) -> Sample:
         rate = min(self.rate, later.rate)
         parts = [each.thinned(rate)._arrays for each in (self, later) if len(each)] or [
             self._arrays
@@ -147,7 +147,7 @@ class _Runs:
     drawn: tuple[Ints, Floats, Ints]  # as `Batch.least_priorities` gives
 
     @classmethod
-    def of(cls, batch: Batch, seed: int, rate: float) -> "_Runs":
+    def of(cls, batch: Batch, seed: int, rate: float) -> _Runs:
         names, codes = batch.series
         order = Order.of(codes, batch.times)
         run = np.empty(len(batch), np.intp)

@@ -42,13 +42,13 @@ class Survey:
     files_read: frozenset[str] = field(default=frozenset(), metadata=TRANSIENT)  # not cached
 
     @classmethod
-    def empty(cls, n_features: int) -> "Survey":
+    def empty(cls, n_features: int) -> Survey:
         moments = Moments.empty(0, n_features)
         no_gaps = np.zeros(n_features, int)
         sample = Sample.empty(n_features)
         return cls([], moments, np.zeros(0), sample, 0, 0, 0, no_gaps, _no_bounds(n_features))
 
-    def placed(self, strata: list[Stratum], codes: Ints) -> "Survey":
+    def placed(self, strata: list[Stratum], codes: Ints) -> Survey:
         """With its strata at these codes among `strata`. Those at -1 are dropped."""
         kept = np.flatnonzero(codes >= 0)
         moments = self.moments if len(kept) == len(codes) else self.moments.take(kept)
@@ -60,7 +60,7 @@ class Survey:
             sample=self.sample.recoded(codes),
         )
 
-    def merge(self, later: "Survey") -> "Survey":
+    def merge(self, later: Survey) -> Survey:
         earlier = self
         if later.strata != self.strata:
             known = dict(zip(self.strata, range(len(self.strata)), strict=True))

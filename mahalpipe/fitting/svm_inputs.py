@@ -24,7 +24,7 @@ class SvmInputs:
     class_cost: Floats
 
     @classmethod
-    def of(cls, training: Training, settings: Svm, priors: Floats, pca: Pca | None) -> "SvmInputs":
+    def of(cls, training: Training, settings: Svm, priors: Floats, pca: Pca | None) -> SvmInputs:
         total = training.moments.total()
         count = training.moments.count
         origin = total.mean[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +31,6 @@ from mahalpipe.stats.arrays import (
 from mahalpipe.stats.moments import Moments
 from mahalpipe.stats.rounding import reading_steps
 
-S = TypeVar("S", bound=Mergeable)
-
 _FEWEST_ROWS_OF_A_CLASS = 2
 _FEWEST_READINGS = 30  # of a feature that nearly all rows lack
 
@@ -59,7 +57,7 @@ class Training:
     readings: Floats | None = None  # the sample's values as read, if they have been adjusted
 
     @classmethod
-    def start(cls, rows: TrainingRows, passes: Passes, uses_gaps: bool = False) -> "Training":
+    def start(cls, rows: TrainingRows, passes: Passes, uses_gaps: bool = False) -> Training:
         survey = passes.survey(rows)
         warnings = []
         if rows.selector.quarantine and not survey.n_eligible:
@@ -86,7 +84,7 @@ class Training:
         survey: Survey,
         uses_gaps: bool,
         warnings: list[str],
-    ) -> "Training":
+    ) -> Training:
         if not uses_gaps:
             survey = replace(survey, sample=survey.sample.take(complete_rows(survey.sample.values)))
         sampled = np.bincount(survey.sample.codes, minlength=len(survey.strata))
@@ -112,7 +110,7 @@ class Training:
             survey = survey.placed(values, strata.codes_of(survey.strata))
         return cls(rows, passes, strata, survey, uses_gaps, warnings)
 
-    def on_sample(self, sample: Sample) -> "Training":
+    def on_sample(self, sample: Sample) -> Training:
         """A fit of these rows alone. It keeps every stratum, even one that is left with none."""
         complete = complete_rows(sample.values)
         rows = sample.take(complete).selection(self.is_weighted)
@@ -222,7 +220,7 @@ class Training:
         """The features that a mask marks, for a message."""
         return listed(f"`{self.feature_names[place]}`" for place in np.flatnonzero(chosen))
 
-    def sweep(self, title: str, summarise: Callable[[Selection], S]) -> S:
+    def sweep[S: Mergeable](self, title: str, summarise: Callable[[Selection], S]) -> S:
         """Another pass over the rows of the fit, with their codes into `moments`. `summarise`
         must pickle."""
         summary = None

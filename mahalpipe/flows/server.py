@@ -90,7 +90,7 @@ def _is_healthy(port: int) -> bool:
     try:
         connection.request("GET", "/api/health")
         return connection.getresponse().status == 200
-    except (OSError, HTTPException):
+    except OSError, HTTPException:
         return False
     finally:
         connection.close()

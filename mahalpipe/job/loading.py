@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,7 +16,6 @@ from mahalpipe.job.yaml_text import KeyPath
 from mahalpipe.storage import is_url
 from mahalpipe.storage.clients import SCHEMES
 
-S = TypeVar("S", bound=Settings)
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 
 # Sections that may be written as just the value of this key.
@@ -179,7 +178,9 @@ def _resolve(tree: dict[str, Any], folder: Path, origin: str, from_here: set[Any
             tree[name] = locate(section, base)
 
 
-def _validate(kind: type[S], tree: dict[str, Any], origin: str, places: dict[KeyPath, str]) -> S:
+def _validate[S: Settings](
+    kind: type[S], tree: dict[str, Any], origin: str, places: dict[KeyPath, str]
+) -> S:
     def place(path: KeyPath) -> str:
         known = (places.get(path[:depth]) for depth in range(len(path), 0, -1))
         return next(filter(None, known), origin)

@@ -4,6 +4,7 @@ import codecs
 import re
 from functools import cache
 from typing import Annotated, Any, Literal
+lazy from zoneinfo import available_timezones
 
 from pydantic import (
     AfterValidator,
@@ -96,8 +97,6 @@ def _scheduler(text: str) -> str:
 
 
 def _timezone(name: str) -> str:
-    from zoneinfo import available_timezones
-
     if name not in available_timezones():
         raise ValueError("expected a time zone such as UTC or Asia/Shanghai")
     return name
@@ -332,7 +331,7 @@ class Classify(Section):
     svm: Svm | None = _key("Settings of `method: svm`")
 
     @model_validator(mode="after")
-    def _state_defaults(self) -> "Classify":
+    def _state_defaults(self) -> Classify:
         """So that leaving a default out and writing it down are the same job."""
         if self.method == "svm":
             object.__setattr__(self, "svm", self.svm or Svm())

@@ -17,13 +17,13 @@ class Decision:
     reject: bool
 
     @classmethod
-    def from_job(cls, job: Settings) -> "Decision":
+    def from_job(cls, job: Settings) -> Decision:
         outliers = job.outliers
         [(rule, limit)] = outliers.rules.items()
         reject = bool(job.classify and job.classify.reject)
         return cls(rule, limit, outliers.p_values, job.missing, reject)
 
-    def overridden_by(self, job: Settings) -> "Decision":
+    def overridden_by(self, job: Settings) -> Decision:
         """With those of its parts replaced that the job states."""
         wanted = Decision.from_job(job)
         names = job.outliers.model_fields_set & {"p_values", "missing"}

@@ -149,10 +149,10 @@ class FittedModel:
             high = np.where(beyond, middle, high)
         return np.exp(high)
 
-    def deciding(self, decision: Decision) -> "FittedModel":
+    def deciding(self, decision: Decision) -> FittedModel:
         return self if decision == self.decision else replace(self, decision=decision)
 
-    def for_input(self, resolution: Floats) -> "FittedModel":
+    def for_input(self, resolution: Floats) -> FittedModel:
         """The model with its constraints widened for rows stored more coarsely than it saw."""
         if (resolution <= self.gaussians.slack).all():
             return self

@@ -33,7 +33,7 @@ class GaussianLaw:
     @classmethod
     def of(
         cls, gaussians: Gaussians, exact: Mask | bool, sharpness: Sharpness | None = None
-    ) -> "GaussianLaw":
+    ) -> GaussianLaw:
         """Exact where that is asked for and there are rows enough."""
         shape = gaussians.count.shape
         dof = np.broadcast_to(gaussians.dof, shape)
@@ -89,7 +89,7 @@ class Trend:
     fitted: Curves | None = None
 
 
-def log_odds_of(levels: Floats, codes: Ints, fitted: Mask, by: "Calibration | Trend") -> Floats:
+def log_odds_of(levels: Floats, codes: Ints, fitted: Mask, by: Calibration | Trend) -> Floats:
     if by.fitted is None or not fitted.any():
         return by.new.log_odds_at(levels, codes)
     log_odds = by.fitted.log_odds_at(levels, codes)
@@ -161,7 +161,7 @@ class Law:
         gaussians: Gaussians,
         calibration: Calibration | None,
         reference: Floats | None = None,
-    ) -> "Law":
+    ) -> Law:
         if setting in ("chi2", "exact") or calibration is None:
             return cls(GaussianLaw.of(gaussians, setting == "exact"), calibration, False, False)
         empirical = setting == "empirical" or not calibration.holds

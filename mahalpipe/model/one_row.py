@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.special import chdtrc, fdtrc
 
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.model.law import _FINGERPRINT_SHIFT, _MOST_LEVERAGE
@@ -31,10 +32,8 @@ class RowScorer:
     f_tail: Callable[[float, float, float], float]
 
     @classmethod
-    def of(cls, model: FittedModel) -> "RowScorer | None":
+    def of(cls, model: FittedModel) -> RowScorer | None:
         """None for a model that needs more than that."""
-        from scipy.special import chdtrc, fdtrc
-
         spec = model.spec
         if (
             spec.division.columns

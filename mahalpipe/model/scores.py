@@ -49,7 +49,7 @@ class Scores:
     def scored(self) -> Mask:
         return self.notes < FIRST_UNSCORED
 
-    def take(self, rows: Ints | Mask) -> "Scores":
+    def take(self, rows: Ints | Mask) -> Scores:
         """Those rows' distances."""
         rank = self.rank if isinstance(self.rank, int) else self.rank[rows]
         broken = None if self.broken is None else self.broken[rows]

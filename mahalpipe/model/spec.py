@@ -19,7 +19,7 @@ class Feature(NamedTuple):
     verbatim: bool = False  # Polars reads the expression unchecked, as it did for format 1
 
     @classmethod
-    def from_entry(cls, entry: str | dict[str, str], verbatim: bool = False) -> "Feature":
+    def from_entry(cls, entry: str | dict[str, str], verbatim: bool = False) -> Feature:
         if isinstance(entry, str):
             return cls(entry)
         [(name, expression)] = entry.items()
@@ -62,7 +62,7 @@ class FitSpec:
     seed: int | None = None  # None where nothing in the fit is random
 
     @classmethod
-    def from_job(cls, job: Settings) -> "FitSpec":
+    def from_job(cls, job: Settings) -> FitSpec:
         model = job.model
         classify = None
         if given := job.classify:

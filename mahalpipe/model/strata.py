@@ -25,7 +25,7 @@ class Division:
     columns: tuple[str, ...]
 
     @classmethod
-    def of(cls, group_by: Sequence[str], label: str | None) -> "Division":
+    def of(cls, group_by: Sequence[str], label: str | None) -> Division:
         if label:
             return cls("classes", (label,))
         return cls("groups" if group_by else "whole", tuple(group_by))

@@ -94,7 +94,7 @@ class Verdict(Measured):
     event: Ints | None = field(default=None, kw_only=True)  # under `time`: a flagged row's id
 
     @classmethod
-    def of(cls, rows: Measured, beyond_cutoff: Callable[[Floats], Mask] | None = None) -> "Verdict":
+    def of(cls, rows: Measured, beyond_cutoff: Callable[[Floats], Mask] | None = None) -> Verdict:
         """`beyond_cutoff` flags p-values for the rules that span the whole input."""
         model = rows.model
         decision = model.decision

@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+lazy import psutil
+
 from mahalpipe.errors import JobError, RunError
 from mahalpipe.storage import ObjectStore, Store
 
@@ -139,8 +141,6 @@ def _is_live(holder: dict[str, Any]) -> bool:
         return False
     if holder.get("processes") != _process_space():
         return True
-    import psutil
-
     return bool(psutil.pid_exists(holder["pid"]))
 
 

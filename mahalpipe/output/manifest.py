@@ -50,7 +50,7 @@ class Manifest:
         return seal(self, "manifest")
 
     @classmethod
-    def from_bytes(cls, data: bytes | None, path: str) -> "Manifest | None":
+    def from_bytes(cls, data: bytes | None, path: str) -> Manifest | None:
         body: dict[str, Any] | None = unseal(dict, data, "manifest")
         if body is None:
             return None

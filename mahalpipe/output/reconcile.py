@@ -21,7 +21,7 @@ class Reconciled:
     replaced: list[Entry]  # under `new`: those of the folders and files that are scored again
     warnings: list[str]
 
-    def with_redone(self, redone: Sequence[Entry]) -> "Reconciled":
+    def with_redone(self, redone: Sequence[Entry]) -> Reconciled:
         """Once these have been scored, although their own files may not have changed."""
         keys = {entry.key for entry in redone}
         scopes = {scope for entry in redone for scope in entry.scopes}

@@ -25,6 +25,7 @@ from mahalpipe.scoring.events import EVENTS, latest, write_events
 from mahalpipe.scoring.units import Outcome
 from mahalpipe.sources.clock import Clock
 from mahalpipe.sources.dataset import file_names
+lazy from mahalpipe.report import page
 
 
 @dataclass(frozen=True, repr=False)
@@ -266,8 +267,6 @@ def _report(
     if not plan.job.output.report:
         return {}
     try:
-        from mahalpipe.report import page
-
         partitions = list(summaries.by_partition(entries).values())
         return {"report.html": page.render(plan.job, model, summary, outcome.tally, partitions)}
     except Exception as error:  # whatever went wrong, the scores are worth more

@@ -71,7 +71,7 @@ def confusion(evaluation: dict[str, Any]) -> Heatmap:
             row,
             column,
             BLUE if row == column else RED,
-            share**0.5,
+            float(share**0.5),
             f"{counts[shown[row], shown[column]]:,}",
         )
         for (row, column), share in np.ndenumerate(shares[np.ix_(shown, shown)])

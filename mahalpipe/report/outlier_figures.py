@@ -45,7 +45,7 @@ def _survival(tally: Tally) -> tuple[Floats, Floats]:
     """The upper edge of each bin of distances, and the share of rows beyond it."""
     counts = tally.distances.counts
     edges = bin_edges(tally.distances.values + 1, tallies.DISTANCE_BITS)
-    return edges, 1 - np.cumsum(counts) / max(counts.sum(), 1)
+    return edges, 1 - np.cumsum(counts) / max(int(counts.sum()), 1)
 
 
 def cutoff_distance(model: FittedModel, tally: Tally) -> float | None:
@@ -55,7 +55,7 @@ def cutoff_distance(model: FittedModel, tally: Tally) -> float | None:
         return decision.limit
     if model.mixture:  # its density decides, and no one distance
         return None
-    flagged = tally.outliers.counts.sum() / max(tally.scored.counts.sum(), 1)
+    flagged = tally.outliers.counts.sum() / max(int(tally.scored.counts.sum()), 1)
     if decision.rule == "alpha" and not (model.law.empirical and flagged):
         gaussians = model.gaussians
         ranks = np.broadcast_to(gaussians.factor.rank, gaussians.count.shape)
@@ -71,7 +71,7 @@ def view_span(values: Floats, also: Floats) -> Span:
     reach = 2.5 * (high - low) or np.inf
     low = max(values.min(), low - reach)
     high = min(values.max(), high + reach)
-    return padded(also.min(initial=low), also.max(initial=high))
+    return padded(float(also.min(initial=low)), float(also.max(initial=high)))
 
 
 def scatter(model: FittedModel, plane: Plane, tally: Tally, cutoff: float | None) -> Chart | None:
@@ -226,7 +226,7 @@ def rates_over_time(partitions: Sequence[Facts], limit: float | None) -> Chart |
     label = "/".join(keys[at] for at in used)
     chart = Chart(label, "% outliers", (-0.6, len(names) - 0.4), (0, top), 980, 240)
     places = np.arange(len(names))
-    ticks = places[(len(names) // 16) :: -(-len(names) // 8)]
+    ticks = range(len(names) // 16, len(names), -(-len(names) // 8))
     chart.x_ticks = [(float(chart.x(at)), shortened(shown[at], 16)) for at in ticks]
     bars = np.array([places - 0.4, 0 * rates, places + 0.4, rates])
     chart.boxes(bars[:, rates <= line], BLUE, 0.75)
@@ -247,7 +247,7 @@ def correlations(model: FittedModel) -> Heatmap | None:
     strength = np.abs(matrix - np.diag(diagonals(matrix))).max(axis=1)
     shown = leading(strength, MAX_CORRELATED)
     cells = [
-        Cell(row, column, BLUE if value > 0 else "#e08214", abs(value), f"{value:z.2f}")
+        Cell(row, column, BLUE if value > 0 else "#e08214", abs(float(value)), f"{value:z.2f}")
         for (row, column), value in np.ndenumerate(matrix[np.ix_(shown, shown)])
     ]
     return Heatmap([model.features[at].name for at in shown], cells)

@@ -265,4 +265,4 @@ def _score_step(
         links.put(str(work.entry.link), Link(before, after, step.together))
     if event_rows and (watch := next((r.watch for r in records if r.watch), None)):
         watch.events.extend(events.leading(event_rows, tracker.before))
-    return list(map(units.finished, works, records)), tracker.after
+    return list(map(units.finished, works, records, strict=True)), tracker.after

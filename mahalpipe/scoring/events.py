@@ -36,7 +36,7 @@ class Events:
     table: Floats  # (n_events, events.WIDTH)
     is_open: Mask
 
-    def take(self, rows: Ints | Mask) -> "Events":
+    def take(self, rows: Ints | Mask) -> Events:
         arrays = {name: getattr(self, name)[rows] for name in ("series", "table", "is_open")}
         return replace(self, **arrays)
 

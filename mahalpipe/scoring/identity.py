@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+lazy import polars as pl
 
 from mahalpipe.formats.arrow import is_text, numbers, text_array, truths, value_type
 from mahalpipe.model.verdicts import Verdict
@@ -37,8 +38,6 @@ def _bits(column: pa.Array) -> Bits:
     if pa.types.is_timestamp(kind):
         per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[kind.unit]
         return _bits(column.view(pa.int64())) * np.uint64(10**9 // per_second)
-    import polars as pl
-
     if not (is_text(kind) or pa.types.is_binary(kind)):
         try:
             column = column.cast(pa.large_string())

@@ -19,7 +19,7 @@ class Plane:
     is_classifier_space: bool  # the classifier sees these two numbers and nothing else
 
     @classmethod
-    def of(cls, model: FittedModel) -> "Plane":
+    def of(cls, model: FittedModel) -> Plane:
         names = model.feature_names
         overall = model.overall
         pca = model.pca

@@ -37,12 +37,12 @@ class Membership:
     rows."""
 
     identities: frozenset[str]  # of the training files
-    where: "Expression | None"
+    where: Expression | None
     selector: Selector
     with_gaps: bool
 
     @classmethod
-    def make(cls, model: FittedModel, dataset: Dataset[Unit]) -> "Membership | None":
+    def make(cls, model: FittedModel, dataset: Dataset[Unit]) -> Membership | None:
         """None if the dataset has no such row."""
         identities = frozenset(model.provenance.identities)
         if not any(piece.identity in identities for unit in dataset.units for piece in unit.pieces):
@@ -102,7 +102,7 @@ class Scorer:
     @classmethod
     def make(
         cls, job: Settings, model: FittedModel, dataset: Dataset[Unit], carried: Sequence[str]
-    ) -> "Scorer":
+    ) -> Scorer:
         catalog = dataset.catalog
         strata = model.strata
         for name in strata.group_by:
@@ -134,12 +134,12 @@ class Scorer:
         names = name_bytes(model.strata.values)
         return shared_bytes(model.decision, len(model.strata), len(model.features), names)
 
-    def with_cutoff(self, engine: Engine, dataset: Dataset[Unit]) -> "Scorer":
+    def with_cutoff(self, engine: Engine, dataset: Dataset[Unit]) -> Scorer:
         """Makes the pass that `top` and `fdr` need."""
         if not self.model.decision.spans_input:
             return self
         starts = accumulate((unit.n_rows for unit in dataset.units), initial=0)
-        offsets = dict(zip(map(_unit_id, dataset.units), starts, strict=False))
+        offsets = dict(zip(map(_unit_id, dataset.units), starts, strict=True))
         scorer = replace(self, offsets=offsets)
         reader = self.reader.without_carried()
         step: Any = scorer._top if self.model.decision.rule == "top" else scorer._small_p_values

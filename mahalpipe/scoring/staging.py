@@ -43,7 +43,7 @@ class ScoringPlan:
     alerts: Alerts | None
 
     @classmethod
-    def make(cls, job: Settings, model: FittedModel, dataset: Dataset[FileUnit]) -> "ScoringPlan":
+    def make(cls, job: Settings, model: FittedModel, dataset: Dataset[FileUnit]) -> ScoringPlan:
         names = columns.carried_names(dataset.catalog, job.output, model.spec)
         carried = columns.carried_schema(dataset.catalog, names)
         scorer = Scorer.make(job, model, dataset, names)

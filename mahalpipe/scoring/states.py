@@ -33,7 +33,7 @@ class States:
         found[places >= 0] = self.table[places[places >= 0]]
         return found
 
-    def then(self, later: "States") -> "States":
+    def then(self, later: States) -> States:
         """With the series of `later` as they are there. Under other settings they start afresh."""
         if later.layout != self.layout:
             return self
@@ -41,7 +41,7 @@ class States:
         table = np.vstack([self.of(earlier), later.table])
         return replace(self, names=earlier + later.names, table=table)
 
-    def agrees_with(self, expected: "States", exactly: bool) -> bool:
+    def agrees_with(self, expected: States, exactly: bool) -> bool:
         """Whether rows scored from `expected` stand. Unless `exactly`, averages may differ."""
         if expected.layout != self.layout:
             return True

@@ -34,7 +34,7 @@ class Tallier:
     sample_rate: float
 
     @classmethod
-    def make(cls, scorer: Scorer, carried: pa.Schema, total_rows: int) -> "Tallier":
+    def make(cls, scorer: Scorer, carried: pa.Schema, total_rows: int) -> Tallier:
         model = scorer.model
         known = {*model.feature_names, *model.strata.group_by, model.strata.label}
         others = [f for f in carried if f.name not in known and not pa.types.is_nested(f.type)]

@@ -36,13 +36,13 @@ class Tally:
     traces: list[Trace] | None = None  # of the largest events, largest first
 
     @classmethod
-    def empty(cls) -> "Tally":
+    def empty(cls) -> Tally:
         none = Counts.empty()
         return cls(
             none, none, none, none, none, PValueCounts(CLEAR_RATE, 0, none), np.zeros((6, 0)), []
         )
 
-    def merge(self, later: "Tally") -> "Tally":
+    def merge(self, later: Tally) -> Tally:
         sample = np.hstack([self.sample, later.sample])
         if sample.shape[1] > SAMPLE_ROWS:
             sample = sample[:, np.argsort(sample[PRIORITY], kind="stable")[:SAMPLE_ROWS]]

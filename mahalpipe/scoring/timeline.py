@@ -43,7 +43,7 @@ class Timeline:
     peaks: Floats  # (n_names, N_BINS): the greatest height
 
     @classmethod
-    def of(cls, batch: Batch, verdict: Verdict, flagged: Ints) -> "Timeline":
+    def of(cls, batch: Batch, verdict: Verdict, flagged: Ints) -> Timeline:
         assert batch.reader.clock is not None
         names, codes = batch.series
         bins = TimeBins.of(batch.times)
@@ -63,7 +63,7 @@ class Timeline:
         peaks = np.zeros(len(kept) * N_BINS)
         np.maximum.at(peaks, cells, heights)
         summed = [(cells, None), (cells[verdict.is_outlier[rows]], None), (cells, heights)]
-        sums = [np.bincount(*each, len(peaks)).reshape(-1, N_BINS) for each in summed]
+        sums = [np.bincount(at, by, len(peaks)).reshape(-1, N_BINS) for at, by in summed]
         return cls(
             batch.reader.clock,
             bins,
@@ -73,7 +73,7 @@ class Timeline:
             peaks.reshape(-1, N_BINS),
         )
 
-    def merge(self, later: "Timeline") -> "Timeline":
+    def merge(self, later: Timeline) -> Timeline:
         bins = self.bins.joined(later.bins)
         counts: dict[Stratum, float] = {}
         for part in (self, later):

@@ -35,7 +35,7 @@ class Trace:
     def peak(self) -> int:
         return int(np.argmax(self.points[DISTANCE] * self.points[IS_FLAGGED]))
 
-    def merge(self, later: "Trace") -> "Trace":
+    def merge(self, later: Trace) -> Trace:
         bins = self.bins.joined(later.bins)
         points = np.hstack([self.points, later.points])
         features = np.union1d(self.features, later.features)

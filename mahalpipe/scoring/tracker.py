@@ -48,7 +48,7 @@ class _Measures(NamedTuple):
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, rows: Measured) -> "_Measures":
+    def of(cls, rows: Measured) -> _Measures:
         calibration = rows.model.calibration
         levels = None
         if calibration and calibration.trend:
@@ -64,7 +64,7 @@ class Prepared(NamedTuple):
     measures: _Measures | None
 
     @classmethod
-    def of(cls, scorer: Scorer, batch: Batch) -> "Prepared":
+    def of(cls, scorer: Scorer, batch: Batch) -> Prepared:
         order = Order.of(batch.series[1], batch.times)
         _ = order.depths
         looks_back = _looks_back(scorer.model)
@@ -177,7 +177,9 @@ class Tracker:
         )
         previous = order.previous(values, self._table[order.codes, LAST_ROW].T)
         self._table[order.codes, LAST_ROW] = values[:, order.rows[order.lasts]].T
-        return list(map(self._scorer.measure, batches, np.hsplit(previous, bounds[1:-1])))
+        return list(
+            map(self._scorer.measure, batches, np.hsplit(previous, bounds[1:-1]), strict=True)
+        )
 
     @np.errstate(all="ignore")
     def _smoothed(self, order: Order, measures: list[_Measures], bounds: Ints) -> list[Measured]:

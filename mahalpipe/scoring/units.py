@@ -59,7 +59,7 @@ class Outcome:
     tally: Tally
     tally_keys: list[str] = field(default_factory=list)  # of the cached records that it rests on
 
-    def merge(self, later: "Outcome") -> "Outcome":
+    def merge(self, later: Outcome) -> Outcome:
         return Outcome(
             self.units + later.units,
             self.tally.merge(later.tally),

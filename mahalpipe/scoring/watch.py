@@ -27,7 +27,7 @@ class Watch:
     events: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, batch: Batch, verdict: Verdict) -> "Watch":
+    def of(cls, batch: Batch, verdict: Verdict) -> Watch:
         scores = verdict.scores
         known = scores.notes != Note.unknown_group
         n_groups = len(verdict.model.strata) if verdict.model.strata.group_by else 1
@@ -58,7 +58,7 @@ class Watch:
         seen = np.flatnonzero(counts[:-1, 0])
         return cls(seen, counts[seen], present[seen], pull[seen], low.T[seen], high.T[seen])
 
-    def merge(self, later: "Watch") -> "Watch":
+    def merge(self, later: Watch) -> Watch:
         codes = np.union1d(self.codes, later.codes)
 
         def both(name: str, absent: float) -> Floats:

@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from mahalpipe.errors import BadFilesError
 from mahalpipe.formats.files.footers import ParquetSource, every_page, reading
 
-T = TypeVar("T")
 _SEARCH_SECONDS = 3
 
 
-def without_bad_files(attempt: Callable[[], T], found: dict[str, str]) -> T:
+def without_bad_files[T](attempt: Callable[[], T], found: dict[str, str]) -> T:
     """Damage inside a file shows only when a pass meets it. So each attempt adds to `found`, for
     the `Opener` of the next to act on."""
     while True:

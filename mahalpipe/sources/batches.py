@@ -31,8 +31,9 @@ from mahalpipe.sources.units import Piece, Unit
 from mahalpipe.sources.vectors import LengthError, as_element, as_matrix, element_names
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask
+lazy from mahalpipe.sources.sql import expressions
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a dataclass would load a lazy import, to read its fields' types
     from mahalpipe.sources.sql.expressions import Expression
 
 BATCH_ROWS = 1 << 18
@@ -40,23 +41,22 @@ BATCH_ROWS = 1 << 18
 
 def bind(
     text: str, setting: str, catalog: Catalog, condition: bool = False, verbatim: bool = False
-) -> "Expression":
-    from mahalpipe.sources.sql.expressions import Expression, VerbatimExpression
-
-    return (VerbatimExpression if verbatim else Expression).bind(text, setting, catalog, condition)
+) -> Expression:
+    kind = expressions.VerbatimExpression if verbatim else expressions.Expression
+    return kind.bind(text, setting, catalog, condition)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reader:
     """How one pass turns any unit of an input into batches."""
 
-    features: tuple["str | Expression", ...]
+    features: tuple[str | Expression, ...]
     resolution: Floats  # (n_features,): the rounding of each one's coarsest stored type
     null_values: dict[str, list[str]]
-    where: "Expression | None"
+    where: Expression | None
     request: ReadRequest
     used: frozenset[str]  # the columns that are not merely carried
-    context: tuple["str | Expression", ...] = ()
+    context: tuple[str | Expression, ...] = ()
     clock: Clock | None = None
 
     @classmethod
@@ -65,12 +65,12 @@ class Reader:
         catalog: Catalog,
         features: Sequence[Feature],
         null_values: Sequence[NullValues] = (),
-        where: "Expression | None" = None,
+        where: Expression | None = None,
         dividing: Sequence[str] = (),
         others: Sequence[str] = (),
         carried: Sequence[str] = (),
         spec: FitSpec | None = None,
-    ) -> "Reader":
+    ) -> Reader:
         """`dividing` are read to group rows by, `others` for the pass's own use. A `spec` adds
         its context and its time."""
         n_features = len(features)
@@ -146,7 +146,7 @@ class Reader:
     def fingerprint(self) -> object:
         """Everything here that can change what a batch holds."""
 
-        def spelled(each: "str | Expression | None") -> object:
+        def spelled(each: str | Expression | None) -> object:
             return (
                 each
                 if isinstance(each, str | None)
@@ -170,13 +170,13 @@ class Reader:
                 return column
         return None
 
-    def with_request(self, **changes: Any) -> "Reader":
+    def with_request(self, **changes: Any) -> Reader:
         return replace(self, request=replace(self.request, **changes))
 
-    def without_carried(self) -> "Reader":
+    def without_carried(self) -> Reader:
         return self.with_request(columns=tuple(n for n in self.request.columns if n in self.used))
 
-    def batches(self, unit: Unit) -> Iterator["Batch"]:
+    def batches(self, unit: Unit) -> Iterator[Batch]:
         """No batch is held while the next is decoded, here or by the callers, so that the two
         share memory and cache. That is why they use `map` where a loop would be plainer."""
         end = 0
@@ -210,23 +210,15 @@ class Batch:
     start: int  # where in the unit it begins
     kept: Ints | None = None  # the rows from there that `where` left, if it took any
     codes_seen: set[str] = field(default_factory=set)  # of `null_values`, in the columns used
-    _features: Columns | None = None
-    _times: Floats | None = None
     _matrices: dict[str, NDArray[Any]] = field(default_factory=dict)
     _strata: dict[tuple[str, ...], tuple[list[Stratum], Ints]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.table)
 
-    @property
+    @cached_property
     def features(self) -> Columns:
         """One array per feature, with NaN for nulls."""
-        # In Python 3.11, `cached_property` would hold one lock for the batches of every thread.
-        if self._features is None:
-            self._features = self._find_features()
-        return self._features
-
-    def _find_features(self) -> Columns:
         table = self.table
         reader = self.reader
         if (
@@ -251,7 +243,7 @@ class Batch:
                 ) from None
         return self._matrices[column]
 
-    def _values(self, source: "str | Expression") -> NDArray[Any]:
+    def _values(self, source: str | Expression) -> NDArray[Any]:
         return self.numbers(source) if isinstance(source, str) else numbers(self._evaluate(source))
 
     @property
@@ -260,18 +252,17 @@ class Batch:
         columns = list(map(self._values, self.reader.context))
         return np.array(columns, np.float64).reshape(len(columns), len(self))
 
-    @property
+    @cached_property
     def times(self) -> Floats:
         clock = self.reader.clock
         assert clock is not None
-        if self._times is None:
-            self._times = clock.times(self.stored(clock.column), self.locate(0)[0])
-            if not (known := np.isfinite(self._times)).all():
-                raise DataError(
-                    f"{self.place(int(known.argmin()))}: the time `{clock.column}` is missing. "
-                    f'Fill it in, or set `input.where` to: "{clock.column}" IS NOT NULL.'
-                )
-        return self._times
+        times = clock.times(self.stored(clock.column), self.locate(0)[0])
+        if not (known := np.isfinite(times)).all():
+            raise DataError(
+                f"{self.place(int(known.argmin()))}: the time `{clock.column}` is missing. "
+                f'Fill it in, or set `input.where` to: "{clock.column}" IS NOT NULL.'
+            )
+        return times
 
     @property
     def series(self) -> tuple[list[Stratum], Ints]:
@@ -310,10 +301,10 @@ class Batch:
             return pa.repeat(text_array([folder[name]])[0], len(self))
         return stored_in(self.table, name)
 
-    def meets(self, condition: "Expression") -> Mask:
+    def meets(self, condition: Expression) -> Mask:
         return truths(self._evaluate(condition))
 
-    def _evaluate(self, expression: "Expression") -> pa.Array:
+    def _evaluate(self, expression: Expression) -> pa.Array:
         codes = self.reader.null_values
         columns = {n: without_codes(self.stored(n), codes.get(n, [])) for n in expression.stored}
         for name, column in columns.items():

@@ -35,7 +35,7 @@ class Bundle:
     partition = ""
 
     @classmethod
-    def of(cls, members: Sequence[FileUnit], reader: Reader) -> "Bundle":
+    def of(cls, members: Sequence[FileUnit], reader: Reader) -> Bundle:
         pieces = tuple(piece for unit in members for piece in unit.pieces)
         keys = tuple(key for key in partition_values(members[0].partition) if key in reader.used)
         key = digest([(unit.key, unit.partition) for unit in members])

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
+lazy import polars as pl
 
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.formats.arrow import is_number, is_text, numbers, to_arrow, value_type
@@ -13,6 +14,7 @@ from mahalpipe.job.schema import Time
 from mahalpipe.sources.catalog import Catalog
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Floats
+lazy from mahalpipe.sources.sql.text import UnreadableError, as_times
 
 MICROSECONDS = 1e6  # in a second
 
@@ -28,7 +30,7 @@ class Clock:
     date_format: str | None
 
     @classmethod
-    def of(cls, time: Time, group_by: tuple[str, ...], catalog: Catalog) -> "Clock":
+    def of(cls, time: Time, group_by: tuple[str, ...], catalog: Catalog) -> Clock:
         catalog.require_plain(time.column, "time.column")
         for name in time.series:
             catalog.require_plain(name, "time.series")
@@ -63,10 +65,6 @@ class Clock:
         if not self.date_format:
             with suppress(pa.ArrowInvalid):
                 return texts.cast(pa.float64())
-        import polars as pl
-
-        from mahalpipe.sources.sql.text import UnreadableError, as_times
-
         try:
             return as_times(pl.Series(self.column, texts), self.date_format, True).to_arrow()
         except UnreadableError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from mahalpipe.cache import Cache
 from mahalpipe.cancellation import check_cancelled
@@ -20,8 +20,9 @@ from mahalpipe.model.spec import FitSpec
 from mahalpipe.sources.pivot.columns import long_needs
 from mahalpipe.storage import Stat, Store
 from mahalpipe.version import NUMERICS
+lazy from mahalpipe.formats.conversion import convert
+lazy from mahalpipe.sources.sql.expressions import column_names
 
-T = TypeVar("T")
 Copy = SourceFile | BadFilesError  # the Parquet, or why there is none
 
 
@@ -66,8 +67,6 @@ def csv_needs(job: Settings, saved: FittedModel | None) -> Callable[[Source], Ne
 def _columns_in(expressions: Sequence[str | None]) -> tuple[str, ...]:
     if not any(expressions):
         return ()
-    from mahalpipe.sources.sql.expressions import column_names
-
     return tuple(n for text in expressions if text for n in column_names(text, "where or features"))
 
 
@@ -86,7 +85,7 @@ class Workers(Protocol):
 
     def work_on(self, paths: Sequence[tuple[Store, str]]) -> None: ...
 
-    def convert_each(self, convert: Callable[[T], Copy], items: Sequence[T]) -> list[Copy]: ...
+    def convert_each[T](self, convert: Callable[[T], Copy], items: Sequence[T]) -> list[Copy]: ...
 
     def require_footer(self, path: str, n_bytes: int) -> None: ...
 
@@ -160,8 +159,6 @@ def _copy(file: SourceFile, cache: Cache, key: str, stat: Stat) -> SourceFile:
 
 
 def _convert(file: SourceFile, needs: Needs, settings: Csv, target: str, preview: bool) -> None:
-    from mahalpipe.formats.conversion import convert
-
     convert(file, target, needs, settings, check_cancelled, preview)
 
 

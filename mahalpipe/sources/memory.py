@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import polars as pl
 
 from mahalpipe.errors import DataError, JobError
 from mahalpipe.formats.arrow import MatrixBatch, to_arrow
@@ -36,7 +37,7 @@ class TableUnit:
         return len(self.rows)
 
     @property
-    def pieces(self) -> tuple["TableUnit"]:
+    def pieces(self) -> tuple[TableUnit]:
         return (self,)
 
     def read(self, request: ReadRequest) -> Iterator[pa.RecordBatch]:
@@ -173,8 +174,6 @@ def _matrix(table: Any) -> np.ndarray:
 def _from_arrow(table: Any) -> pa.Table:
     if kind_of(table) != "polars":
         return pa.table(table)
-    import polars as pl
-
     if isinstance(table, pl.Series):
         raise DataError("Expected a DataFrame, not a Series. Pass `series.to_frame()`.")
     # Arrow has no 128-bit integers.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+lazy import pyarrow.compute as pc
 
 from mahalpipe.formats.arrow import is_number, nulled, numbers, text_array, truths, value_type
 from mahalpipe.stats.arrays import Mask
@@ -19,8 +20,6 @@ def without_codes(array: pa.Array, codes: list[str]) -> pa.Array:
         return array
     if is_number(array.type):
         return nulled(array, is_code(numbers(array), codes, array.type))
-    import pyarrow.compute as pc
-
     return nulled(array, truths(pc.is_in(array.cast(pa.string()), text_array(codes))))
 
 

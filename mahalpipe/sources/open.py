@@ -22,6 +22,10 @@ from mahalpipe.sources.memory import kind_of, table_dataset
 from mahalpipe.sources.pivot.columns import after_pivot, wide_schema
 from mahalpipe.sources.units import FileUnit, Unit, split_into_units
 from mahalpipe.storage import Store
+lazy from mahalpipe.sources.pivot.folders import wide_files, wide_footers
+lazy from mahalpipe.sources.pivot.readings import Recipe
+lazy from mahalpipe.sources.pivot.widening import widened
+lazy from mahalpipe.sources.sql.expressions import prunable_partitions
 
 Footer = tuple[ParquetSource, pa.Schema]
 
@@ -64,9 +68,6 @@ class Opener:
 
     def wide_table(self, table: Any, source: Source, section: str) -> tuple[pa.Table, list[str]]:
         """A long table in memory under the source's `pivot`, and any warnings."""
-        from mahalpipe.sources.pivot.readings import Recipe
-        from mahalpipe.sources.pivot.widening import widened
-
         assert source.pivot is not None
         if kind_of(table) == "numpy":
             raise DataError("`pivot` needs a table with named columns, not an array.")
@@ -90,8 +91,6 @@ class Opener:
         listing = self._stored(source)
         if not source.pivot:
             return listing
-        from mahalpipe.sources.pivot.folders import wide_files
-
         return replace(listing, files=list(wide_files(listing.files, source.pivot)))
 
     def _stored(self, source: Source) -> Listing:
@@ -149,9 +148,6 @@ class Opener:
         source: Source,
     ) -> tuple[list[ParquetSource], Catalog, list[str]]:
         """The wide copies of long files, their columns, and any warnings."""
-        from mahalpipe.sources.pivot.folders import wide_footers
-        from mahalpipe.sources.pivot.readings import Recipe
-
         pivot = source.pivot
         assert pivot is not None
         title = self._stored(source).title
@@ -213,8 +209,6 @@ def _chosen(listing: Listing, source: Source, section: str) -> list[SourceFile]:
     """The files in the partition folders that `where` and `window` leave."""
     partitions = list(dict.fromkeys(file.partition for file in listing.files))
     if source.where and listing.partition_columns:
-        from mahalpipe.sources.sql.expressions import prunable_partitions
-
         values = list(map(partition_values, partitions))
         pruned = prunable_partitions(source, f"{section}.where", values)
         partitions = [each for each, gone in zip(partitions, pruned, strict=True) if not gone]

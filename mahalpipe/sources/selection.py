@@ -114,14 +114,14 @@ class Selector:
     holdout_by_place: bool = False
     looks_back: bool = False
     # By partition: the rows that have alerted. A unit's survey is keyed by its own part of this.
-    quarantine: Mapping[str, list["Held"]] = field(default_factory=dict, metadata=TRANSIENT)
+    quarantine: Mapping[str, list[Held]] = field(default_factory=dict, metadata=TRANSIENT)
     # What a first survey has shown:
     never_held_out: tuple[str, ...] = ()
     no_data: dict[str, list[float]] | None = None
     fence: Fence | None = None
 
     @classmethod
-    def of(cls, spec: FitSpec, feature_names: list[str], refuse_missing: bool) -> "Selector":
+    def of(cls, spec: FitSpec, feature_names: list[str], refuse_missing: bool) -> Selector:
         seed = (spec.seed or 0) if spec.holdout else 0
         classify = spec.classify
         return cls(

@@ -31,7 +31,7 @@ class SpilledUnit:
     name = identity = TITLE
 
     @property
-    def pieces(self) -> tuple["SpilledUnit"]:
+    def pieces(self) -> tuple[SpilledUnit]:
         return (self,)
 
     def table(self) -> pa.Table:
@@ -50,7 +50,7 @@ class Spill:
     units: list[SpilledUnit]
 
     @classmethod
-    def of(cls, parts: Iterable[Sequence[SpilledUnit]]) -> "Spill":
+    def of(cls, parts: Iterable[Sequence[SpilledUnit]]) -> Spill:
         units = [unit for part in parts for unit in part]
         # A part with no rows may have any types.
         units = [unit for unit in units if unit.n_rows] or units[:1]

@@ -111,7 +111,7 @@ def diagonals(matrices: Floats) -> Floats:
     return np.einsum("...ii->...i", matrices)
 
 
-def outer(vectors: Floats) -> Floats:
+def outer(vectors: NDArray[Any]) -> NDArray[Any]:
     return vectors[..., :, None] * vectors[..., None, :]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import chdtrc, digamma
 
 from mahalpipe.stats.arrays import Floats, Ints, diagonals, outer, ratio, squared_lengths
 from mahalpipe.stats.factor import Factor
@@ -23,7 +24,7 @@ class Side:
     dof: Floats
 
     @classmethod
-    def of(cls, gaussians: Gaussians, codes: Ints, order: list[int]) -> "Side":
+    def of(cls, gaussians: Gaussians, codes: Ints, order: list[int]) -> Side:
         """Those strata, with their features in that order."""
         entries = gaussians.entries(codes)
         return cls(
@@ -101,7 +102,6 @@ def differences(first: Side, second: Side, resolution: Floats) -> Differences:
 
 def _box_p_value(box_m: Floats, rank: Ints, dofs: Floats) -> Floats:
     """Box's (1949) test of equal covariances, as a chi-square with the statistic's exact mean."""
-    from scipy.special import chdtrc, digamma
 
     def bias(dof: Floats) -> Floats:
         """`dof` times the expected log determinant of a sample covariance of white noise."""

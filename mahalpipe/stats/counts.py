@@ -15,15 +15,15 @@ class Counts:
     counts: Ints
 
     @classmethod
-    def empty(cls) -> "Counts":
+    def empty(cls) -> Counts:
         return cls(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     @classmethod
-    def repeated(cls, value: int, times: int) -> "Counts":
+    def repeated(cls, value: int, times: int) -> Counts:
         return cls(np.array([value]), np.array([times])) if times else cls.empty()
 
     @classmethod
-    def of(cls, values: Ints) -> "Counts":
+    def of(cls, values: Ints) -> Counts:
         """The values must span a range that fits in memory."""
         if not len(values):
             return cls.empty()
@@ -34,7 +34,7 @@ class Counts:
         found = np.flatnonzero(counts)
         return cls(found + least, counts[found])
 
-    def merge(self, other: "Counts") -> "Counts":
+    def merge(self, other: Counts) -> Counts:
         if not len(self.values) or not len(other.values):
             return self if len(self.values) else other
         if len(self.values) == len(other.values) and (self.values == other.values).all():

@@ -34,7 +34,7 @@ class Curves:
     log_odds: Floats
 
     @classmethod
-    def fitted_to(cls, pool: Ints, references: Sequence[Floats], members: bool) -> "Curves":
+    def fitted_to(cls, pool: Ints, references: Sequence[Floats], members: bool) -> Curves:
         """`members` says that the rows to be judged are the reference rows themselves."""
         knots = [_knots(np.sort(reference), members) for reference in references]
         levels = [each + place * _SPACING for place, (each, _) in enumerate(knots)]
@@ -117,7 +117,7 @@ def _tail(excesses: Floats, members: bool) -> tuple[Floats, Floats]:
 
     def log_chance(log_rates: Floats, without: Floats, with_it: Floats, n_rows: int) -> Floats:
         evidence = np.logaddexp.reduce(log_rates - n_rows * np.log(without))
-        return np.logaddexp.reduce(log_rates - n_rows * np.log(with_it)) - evidence
+        return np.asarray(np.logaddexp.reduce(log_rates - n_rows * np.log(with_it)) - evidence)
 
     points = np.append(seen[-1:], seen[-1] + _FAR_STEPS) if members else _FAR_STEPS
     beyond = np.expm1(np.minimum(_SHAPES * points, 600.0)) / _SHAPES

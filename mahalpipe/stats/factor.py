@@ -28,7 +28,7 @@ class Factor:
     relations: Mask  # (n, n_directions): directions in which varying features cancel
 
     @classmethod
-    def from_covariance(cls, covariance: Floats, mean: Floats, resolution: Floats) -> "Factor":
+    def from_covariance(cls, covariance: Floats, mean: Floats, resolution: Floats) -> Factor:
         """`resolution` is each feature's relative rounding error as stored."""
         sd = np.sqrt(diagonals(covariance))
         rounding = resolution * np.hypot(mean, sd)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, Ints, diagonals, outer, ratio, spans
+from mahalpipe.stats.arrays import Floats, Ints, Mask, diagonals, outer, ratio, spans
 from mahalpipe.stats.moments import Moments
 
 _MAX_STEPS = 100
@@ -88,7 +88,7 @@ def _steadied(moments: Moments, diagonal: Floats) -> Floats:
 
 
 def _fill(
-    deviations: Floats, missing: Floats, codes: Ints, weights: Floats, precision: Floats
+    deviations: Floats, missing: Mask, codes: Ints, weights: Floats, precision: Floats
 ) -> Floats:
     """Put each gap's conditional mean into `deviations` (n_rows, n_features), and give the sum of
     the conditional covariances for each stratum."""

@@ -64,7 +64,7 @@ class Gaussians:
     slack: Floats
 
     @classmethod
-    def from_known(cls, mean: Floats, covariance: Floats) -> "Gaussians":
+    def from_known(cls, mean: Floats, covariance: Floats) -> Gaussians:
         """Means (n_groups, n_features) under one covariance, all taken as exact."""
         exact = np.zeros(mean.shape[1])
         endless = np.full(len(mean), np.inf)
@@ -78,7 +78,7 @@ class Gaussians:
         """Which covariance serves each of these groups."""
         return np.zeros_like(codes) if self.shared else codes
 
-    def take(self, codes: Ints) -> "Gaussians":
+    def take(self, codes: Ints) -> Gaussians:
         entries = codes[:1] * 0 if self.shared else codes
         own = {"mean": self.mean[codes], "count": self.count[codes]}
         return replace(self, covariance=self.covariance[entries], dof=self.dof[entries], **own)

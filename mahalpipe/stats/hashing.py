@@ -20,7 +20,7 @@ class RowHashes:
     values: Bits
 
     @classmethod
-    def of(cls, parts: Sequence[Bits]) -> "RowHashes":
+    def of(cls, parts: Sequence[Bits]) -> RowHashes:
         return cls(np.sort(np.concatenate([np.zeros(0, np.uint64), *parts])))
 
     def part(self, place: int, n_parts: int) -> Bits:

@@ -27,7 +27,7 @@ class HingeProblem:
         loss = self.cost @ np.maximum(1 - plane @ self.rows, 0)
         return float(plane[:-1] @ plane[:-1] / 2 + loss - self.pull @ plane)
 
-    def padded(self, n_rows: int) -> "HingeProblem":
+    def padded(self, n_rows: int) -> HingeProblem:
         """The same problem with more rows: copies, which share the cost of their original."""
         if n_rows == len(self.cost):
             return self

@@ -43,10 +43,10 @@ class Placed(NamedTuple):
     measures: Floats  # (2, n_rows): -log density below the peak, and log distance from the core
 
     @classmethod
-    def empty(cls, n_rows: int) -> "Placed":
+    def empty(cls, n_rows: int) -> Placed:
         return cls(np.zeros(n_rows, np.int16), np.empty(n_rows), np.empty((2, n_rows)))
 
-    def put(self, rows: slice | Ints, found: "Placed") -> None:
+    def put(self, rows: slice | Ints, found: Placed) -> None:
         for whole, part in zip(self, found, strict=True):
             whole[..., rows] = part
 
@@ -104,7 +104,7 @@ class Mixture:
     @cached_property
     def _highest(self) -> Floats:
         """(n_strata,): a log density that no row exceeds."""
-        return np.logaddexp.reduce(self._peaks, axis=1)
+        return np.asarray(np.logaddexp.reduce(self._peaks, axis=1))
 
     def unusualness(self, placed: Placed, codes: Ints) -> Floats:
         """The larger of the two measures, scaled to resemble a squared distance."""

@@ -34,12 +34,12 @@ class Moments:
     squared_weight: Floats | None = None  # (n_groups,): their sum, unless every weight is one
 
     @classmethod
-    def empty(cls, n_groups: int, n_features: int) -> "Moments":
+    def empty(cls, n_groups: int, n_features: int) -> Moments:
         shape = (n_groups, n_features, n_features)
         return cls(np.zeros(shape[:1]), np.zeros(shape[:2]), np.zeros(shape))
 
     @classmethod
-    def from_columns(cls, columns: Columns, weights: Floats | None = None) -> "Moments":
+    def from_columns(cls, columns: Columns, weights: Floats | None = None) -> Moments:
         """Summarise rows of one group. Weights must be positive."""
         n_features = len(columns)
         n_rows = len(columns[0])
@@ -63,7 +63,7 @@ class Moments:
     @classmethod
     def from_groups(
         cls, columns: Columns, codes: Ints, n_groups: int, weights: Floats | None = None
-    ) -> "Moments":
+    ) -> Moments:
         """Summarise the rows with each code from 0 to `n_groups` - 1."""
         parts = [
             _group_moments(
@@ -79,7 +79,7 @@ class Moments:
     @classmethod
     def of(
         cls, columns: Columns, codes: Ints | None, n_groups: int, weights: Floats | None = None
-    ) -> "Moments":
+    ) -> Moments:
         if codes is None or n_groups == 1:
             return cls.from_columns(columns, weights)
         return cls.from_groups(columns, codes, n_groups, weights)
@@ -93,10 +93,10 @@ class Moments:
         """As many rows of equal weight would tell as much (Kish, 1965)."""
         return self.count if self.squared_weight is None else ratio(self.count**2, self._squares)
 
-    def plus_scatter(self, scatter: Floats) -> "Moments":
+    def plus_scatter(self, scatter: Floats) -> Moments:
         return replace(self, scatter=self.scatter + scatter)
 
-    def merge(self, other: "Moments") -> "Moments":
+    def merge(self, other: Moments) -> Moments:
         """Summarise both sets of rows, entry by entry (Chan, Golub and LeVeque, 1979)."""
         count = self.count + other.count
         share = ratio(other.count, count)
@@ -109,11 +109,11 @@ class Moments:
         squared_weight = self._squares + other._squares if weighted else None
         return Moments(count, self.mean + share[:, None] * gap, scatter, squared_weight)
 
-    def take(self, groups: Ints) -> "Moments":
+    def take(self, groups: Ints) -> Moments:
         squared_weight = None if self.squared_weight is None else self.squared_weight[groups]
         return Moments(self.count[groups], self.mean[groups], self.scatter[groups], squared_weight)
 
-    def placed(self, groups: Ints, n_groups: int) -> "Moments":
+    def placed(self, groups: Ints, n_groups: int) -> Moments:
         """These entries at the given places in a stack of `n_groups`; the rest are empty."""
         if np.array_equal(groups, np.arange(n_groups)):
             return self
@@ -125,7 +125,7 @@ class Moments:
             return stack
         return replace(stack, squared_weight=sums_by(groups, self.squared_weight, n_groups))
 
-    def total(self) -> "Moments":
+    def total(self) -> Moments:
         """All the groups' rows as one group."""
         if len(self.count) == 1:
             return self

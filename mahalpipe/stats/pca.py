@@ -19,7 +19,7 @@ class Pca:
     @classmethod
     def from_covariance(
         cls, mean: Floats, covariance: Floats, components: float, standardize: bool
-    ) -> "Pca":
+    ) -> Pca:
         """`components` is a number of them or, below 1, the share of the variance to explain.
 
         Each component's largest entry is positive, as in scikit-learn.

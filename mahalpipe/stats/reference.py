@@ -42,7 +42,7 @@ def is_uniform(p_values: Floats, n_tests: int = 1) -> bool:
     inner = [np.count_nonzero(rest > 1 - share) for share in _INNER_SHARES]
     found = np.array([*inner, *(np.count_nonzero(rest < share) for share in _OUTER_SHARES)])
     # Beside outliers that stand clear lie others that do not quite.
-    unclear = min(clear.sum(), CLEAR_RATE * len(rest))
+    unclear = min(int(clear.sum()), CLEAR_RATE * len(rest))
     found = found - np.clip(found - expected, 0, unclear) * (np.arange(len(found)) >= len(inner))
     # The root of a count has a deviation of a half, however small the count.
     unlikely = 2 * (np.sqrt(found + 0.375) - np.sqrt(expected + 0.375)) / deviations
@@ -102,7 +102,7 @@ def _surplus(p_values: Floats, clear: Mask) -> Mask:
     allowed = np.count_nonzero(~clear) * p_values[tail]
     over = np.floor(np.arange(1, len(tail) + 1) - allowed - np.sqrt(allowed))
     dropped = np.maximum.accumulate(
-        np.clip(over, 0, min(clear.sum(), int(CLEAR_RATE * len(clear))))
+        np.clip(over, 0, min(int(clear.sum()), int(CLEAR_RATE * len(clear))))
     )
     surplus = np.zeros(len(p_values), bool)
     surplus[tail[np.diff(dropped, prepend=0) > 0]] = True

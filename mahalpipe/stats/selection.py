@@ -27,11 +27,11 @@ class Top:
     positions: Ints
 
     @classmethod
-    def from_scores(cls, k: int, scores: Floats, positions: Ints) -> "Top":
+    def from_scores(cls, k: int, scores: Floats, positions: Ints) -> Top:
         kept = leading(scores, k)
         return cls(k, scores[kept], positions[kept])
 
-    def merge(self, later: "Top") -> "Top":
+    def merge(self, later: Top) -> Top:
         scores = np.concatenate([self.scores, later.scores])
         return Top.from_scores(self.k, scores, np.concatenate([self.positions, later.positions]))
 
@@ -48,7 +48,7 @@ class PValueCounts:
     counts: Counts
 
     @classmethod
-    def from_p_values(cls, rate: float, p_values: Floats, bits: int = _FDR_BITS) -> "PValueCounts":
+    def from_p_values(cls, rate: float, p_values: Floats, bits: int = _FDR_BITS) -> PValueCounts:
         """Fewer `bits` fill only some of the bins, each rounded up, which keeps the counts
         short."""
         small = np.maximum(p_values[p_values <= rate], 1e-20)
@@ -57,7 +57,7 @@ class PValueCounts:
             rate, len(p_values), Counts((coarse.values + 1 << _FDR_BITS - bits) - 1, coarse.counts)
         )
 
-    def merge(self, other: "PValueCounts") -> "PValueCounts":
+    def merge(self, other: PValueCounts) -> PValueCounts:
         return PValueCounts(self.rate, self.total + other.total, self.counts.merge(other.counts))
 
     def cutoff(self) -> float:

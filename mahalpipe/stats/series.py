@@ -23,7 +23,7 @@ class Order:
     codes: Ints  # of each series
 
     @classmethod
-    def of(cls, codes: Ints, times: Floats) -> "Order":
+    def of(cls, codes: Ints, times: Floats) -> Order:
         # NumPy sorts 16-bit keys by radix, in linear time.
         rows = np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")
         order = cls._along(rows, codes[rows])
@@ -34,7 +34,7 @@ class Order:
         )
 
     @classmethod
-    def _along(cls, rows: Ints, codes: Ints) -> "Order":
+    def _along(cls, rows: Ints, codes: Ints) -> Order:
         starts = np.flatnonzero(np.diff(codes, prepend=-1))
         return cls(rows, starts, codes[starts])
 
@@ -52,13 +52,13 @@ class Order:
         """For each of `rows`, how many of its series come before it."""
         return np.arange(len(self.rows)) - self.starts.repeat(self.lengths)
 
-    def recoded(self, codes: Ints) -> "Order":
+    def recoded(self, codes: Ints) -> Order:
         """With each series' code replaced by its entry of `codes`."""
         order = Order(self.rows, self.starts, codes[self.codes])
         vars(order)["depths"] = self.depths
         return order
 
-    def only(self, kept: Mask) -> "Order":
+    def only(self, kept: Mask) -> Order:
         among = kept[self.rows]
         return self._along(self.rows[among], self.codes.repeat(self.lengths)[among])
 

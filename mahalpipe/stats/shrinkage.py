@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mahalpipe.stats.arrays import Floats, diagonals, ratio
+from mahalpipe.stats.arrays import Floats, Ints, diagonals, ratio
 from mahalpipe.stats.factor import correlation
 
 
@@ -26,6 +26,6 @@ def oas_intensity(covariance: Floats, count: Floats) -> Floats:
     return np.clip(ratio(squares + n_varying**2, (count + 1) * (squares - n_varying)), 0, 1)
 
 
-def _correlation_squares(covariance: Floats) -> tuple[Floats, Floats]:
+def _correlation_squares(covariance: Floats) -> tuple[Floats, Ints]:
     squares = (correlation(covariance) ** 2).sum(axis=(1, 2))
     return squares, (diagonals(covariance) > 0).sum(axis=1)

@@ -67,7 +67,7 @@ class Held:
     cost: Floats
 
     @classmethod
-    def joined(cls, parts: Sequence["Held"]) -> "Held":
+    def joined(cls, parts: Sequence[Held]) -> Held:
         return cls(
             np.concatenate([part.probes for part in parts]),
             np.hstack([part.rows for part in parts]),
@@ -83,7 +83,7 @@ class Reading:
     pull: Floats  # (n_probes, n_features + 1)
     held: tuple[Held, ...]
 
-    def merge(self, other: "Reading") -> "Reading":
+    def merge(self, other: Reading) -> Reading:
         return Reading(self.loss + other.loss, self.pull + other.pull, self.held + other.held)
 
     def problems(self) -> list[HingeProblem]:

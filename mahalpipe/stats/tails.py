@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 from typing import NamedTuple
+lazy from statistics import NormalDist
 
 import numpy as np
+lazy from scipy.special import betaln, chdtrc, fdtrc
 
 from mahalpipe.stats.arrays import Floats, Ints, Mask, spans
 
@@ -29,7 +31,7 @@ class Studentiser(NamedTuple):
     @np.errstate(divide="ignore", invalid="ignore")
     def of(
         cls, count: Floats, divisor: Floats, gain: Floats | float = 1, own_gain: Floats | float = 1
-    ) -> "Studentiser":
+    ) -> Studentiser:
         """`count` rows gave the mean, and a fitted row is one part in `divisor` of the covariance.
         The gains multiply the results for new and for fitted rows."""
         spread = np.maximum(1 - 1 / count, 1e-9)
@@ -55,8 +57,6 @@ def hotelling_tail(squared: Floats, rank: Ints | int, dof: Floats, log: bool = F
 
 
 def normal_quantile(probability: float) -> float:
-    from statistics import NormalDist
-
     return NormalDist().inv_cdf(probability)
 
 
@@ -92,8 +92,6 @@ def _by_rank(tail: Callable[..., Floats], rank: Ints | int, log: bool, *arrays: 
 
 def _chi2_tail(rank: int, log: bool, squared: Floats) -> Floats:
     if rank > 256:
-        from scipy.special import chdtrc
-
         tail = chdtrc(rank, squared)
     else:
         # For a whole rank the tail is a finite series (Abramowitz and Stegun, 26.4.4 and 26.4.5),
@@ -141,8 +139,6 @@ def _erfc_series(square: Floats) -> Floats:
 def _beta_tail(rank: int, log: bool, odds: Floats, shape: Floats) -> Floats:
     """I(1 / (1 + odds); shape, rank / 2)."""
     if rank % 2 or rank > 32:
-        from scipy.special import fdtrc
-
         tail = fdtrc(rank, 2 * shape, odds * (2 * shape / rank))
     else:
         share = 1 / (1 + 1 / odds)
@@ -156,8 +152,6 @@ def _beta_tail(rank: int, log: bool, odds: Floats, shape: Floats) -> Floats:
     far = (tail < _UNDERFLOW) & np.isfinite(odds)
     tail = np.log(tail)
     if far.any():
-        from scipy.special import betaln
-
         a = shape[far]
         b = rank / 2
         odds = odds[far]

@@ -17,10 +17,10 @@ class TimeBins(NamedTuple):
     end: float
 
     @classmethod
-    def of(cls, times: Floats) -> "TimeBins":
+    def of(cls, times: Floats) -> TimeBins:
         return cls(float(times.min()), float(times.max()))
 
-    def joined(self, other: "TimeBins") -> "TimeBins":
+    def joined(self, other: TimeBins) -> TimeBins:
         return TimeBins(min(self.start, other.start), max(self.end, other.end))
 
     @property
@@ -42,7 +42,7 @@ class TimeBins(NamedTuple):
         shifted -= self.start // self.width
         return shifted.astype(np.intp)
 
-    def widened(self, cells: Floats, wider: "TimeBins", combine: np.ufunc = np.add) -> Floats:
+    def widened(self, cells: Floats, wider: TimeBins, combine: np.ufunc = np.add) -> Floats:
         """`cells` is (..., N_BINS), with nothing negative, and zero in an empty bin."""
         used = int(self.end // self.width - self.start // self.width) + 1
         places = wider.places(np.maximum(self.lefts[:used], self.start))

@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+lazy from pyarrow.fs import resolve_s3_region
+
 from mahalpipe.errors import JobError, missing_extra
 
 SCHEMES = ("s3", "az")
@@ -72,8 +74,6 @@ def _connect(bucket: str, options: Mapping[str, Any]) -> Any:
     if scheme == "s3" and not _has_keys(config):
         others["credential_provider"] = _Credentials(config.pop("profile", None))
     if scheme == "s3" and "region" not in config and "endpoint" not in config:
-        from pyarrow.fs import resolve_s3_region
-
         with suppress(OSError):
             config["region"] = resolve_s3_region(name)
     try:

@@ -9,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from mahalpipe.errors import DataError
 
-T = TypeVar("T")
-S = TypeVar("S")
 _FLUSHERS = 32
 
 
@@ -56,7 +54,7 @@ class Store:
 
     remote = False
 
-    def each(self, function: Callable[[T], S], items: Iterable[T]) -> list[S]:
+    def each[T, S](self, function: Callable[[T], S], items: Iterable[T]) -> list[S]:
         """For work that waits on this store: as many at once as pays."""
         return list(map(function, items))
 
@@ -68,7 +66,7 @@ class Store:
         """None unless this is a file."""
         try:
             found = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
         return None if S_ISDIR(found.st_mode) else Stat(found.st_size, str(found.st_mtime_ns))
 
@@ -113,7 +111,7 @@ class Store:
         try:
             with self.open(path) as file:
                 return file.read()
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
     def read_end(self, path: str, size: int, length: int) -> bytes:

@@ -9,20 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
-from typing import IO, Any, ParamSpec
+from typing import IO, Any
+
+lazy from obstore import exceptions
 
 from mahalpipe.errors import InputChangedError, JobError
 from mahalpipe.storage.clients import client_for
-from mahalpipe.storage.local import S, Stat, Store, T, has_expired
+from mahalpipe.storage.local import Stat, Store, has_expired
 from mahalpipe.storage.ranges import IN_FLIGHT, RemoteFile
 
-P = ParamSpec("P")
 _STREAM_BYTES = 1 << 23
 _CONFLICT_ATTEMPTS = 5
 _last_written = threading.local()
 
 
-def _repeated(request: Callable[P, S]) -> Callable[P, S]:
+def _repeated[**P, S](request: Callable[P, S]) -> Callable[P, S]:
     """The client does not know that it is safe to repeat these after a broken connection."""
 
     @wraps(request)
@@ -49,8 +50,6 @@ class ObjectStore(Store):
         scheme, _, rest = path.partition("://")
         bucket, _, key = rest.partition("/")
         client = client_for(f"{scheme}://{bucket}", self.options)
-        from obstore import exceptions
-
         try:
             yield client, key
         except exceptions.PreconditionError:
@@ -69,7 +68,7 @@ class ObjectStore(Store):
             refused = "403 Forbidden" in cause and not has_expired(error)
             raise (PermissionError if refused else ConnectionError)(cause) from None
 
-    def each(self, function: Callable[[T], S], items: Iterable[T]) -> list[S]:
+    def each[T, S](self, function: Callable[[T], S], items: Iterable[T]) -> list[S]:
         pool = ThreadPoolExecutor(IN_FLIGHT)
         try:
             return list(pool.map(function, items))

@@ -64,7 +64,7 @@ def _rank(drawn: Draw, resolution: Floats) -> int:
         :, :: -(-len(drawn.codes) // (_FEWEST_ROWS_PER_FEATURE * len(resolution) + 1000))
     ]
     reach = np.abs(mcd.robust_scores(values)[0]).max(axis=0)
-    ordinary = Moments.from_columns(values[:, reach <= max(1e3, np.median(reach))])
+    ordinary = Moments.from_columns(values[:, reach <= np.maximum(1e3, np.median(reach))])
     return max(
         int(Factor.from_covariance(ordinary.covariance(), ordinary.mean, resolution).rank[0]), 1
     )
@@ -82,7 +82,8 @@ def _cores(
     for code, rows in enumerate(members):
         weights = drawn.weights[rows]
         if len(rows) and weights.min() < weights.max():
-            members[code] = rows = rows[repeated(weights, np.clip(weights.sum(), len(rows), size))]
+            n_rows = float(np.clip(weights.sum(), len(rows), size))
+            members[code] = rows = rows[repeated(weights, n_rows)]
         whole = len(rows) and drawn.chances[rows].min() == 1
         # A drawn stratum may as well lose a few rows, if that lets it share a search.
         by_size.setdefault(len(rows) if whole else _round_down(len(rows)), []).append(code)

@@ -18,7 +18,7 @@ class _Sums:
 
     values: Floats  # of |z|^4, one per covariance
 
-    def merge(self, other: "_Sums") -> "_Sums":
+    def merge(self, other: _Sums) -> _Sums:
         return _Sums(self.values + other.values)
 
 

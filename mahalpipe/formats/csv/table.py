@@ -261,7 +261,7 @@ class TextTable:
         """Raises for the first malformed row."""
         return sum(1 for _ in self._lines())
 
-    def _lines(self) -> Generator[int, None, None]:
+    def _lines(self) -> Generator[int]:
         """The line that each row starts on. Slow, and so used only to explain a failure."""
         width = len(self.layout.names)
         with _long_cells(), self.text.open(self.layout.separator) as text:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+lazy from python_calamine import CalamineError, CalamineWorkbook, PasswordError
+
 from mahalpipe.errors import DataError, listed, nearest
 from mahalpipe.formats.files.kinds import Format
 from mahalpipe.formats.files.listing import SourceFile
@@ -37,7 +39,7 @@ class Text:
     sheet: bytes | None = None  # a workbook's cells, as CSV
 
     @classmethod
-    def of(cls, file: SourceFile, settings: Csv) -> "Text":
+    def of(cls, file: SourceFile, settings: Csv) -> Text:
         if file.format is Format.WORKBOOK:
             return cls(file, "utf-8", _sheet_as_csv(file, settings.sheet))
         if settings.sheet:
@@ -83,8 +85,6 @@ def tabbed(line: str) -> str:
 
 
 def _sheet_as_csv(file: SourceFile, name: str | None) -> bytes:
-    from python_calamine import CalamineError, CalamineWorkbook, PasswordError
-
     try:
         with file.store.open(file.path, streaming=True) as handle:
             workbook = CalamineWorkbook.from_filelike(handle)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+lazy import pyarrow.compute as pc
 
 from mahalpipe.formats.arrow import nulled, numbers, text_array, truths
 from mahalpipe.stats.arrays import Mask
@@ -31,15 +32,11 @@ def value_of(text: str) -> float | None:
 
 
 def matching(cells: pa.Array, pattern: str) -> Mask:
-    import pyarrow.compute as pc
-
     return truths(pc.match_substring_regex(cells, pattern))
 
 
 def unpadded(cells: pa.Array) -> pa.Array:
     """Padding also hides a cell's quotes from the parser."""
-    import pyarrow.compute as pc
-
     trimmed = pc.utf8_trim_whitespace(cells)
     if trimmed.equals(cells):
         return cells
@@ -50,8 +47,6 @@ def unpadded(cells: pa.Array) -> pa.Array:
 
 def cleaned(cells: pa.Array, markers: Sequence[str] = MARKERS) -> pa.Array:
     """Without padding, and with the markers as nulls, whatever their case."""
-    import pyarrow.compute as pc
-
     cells = unpadded(cells)
     lowered = text_array([marker.lower() for marker in markers])
     return nulled(cells, truths(pc.is_in(pc.utf8_lower(cells), lowered)))
@@ -71,8 +66,6 @@ def decimal_mark(cells: pa.Array) -> str | None:
 
 def parse_numbers(cells: pa.Array, mark: str, stated: bool, codes: Sequence[str]) -> pa.Array:
     """Unless the decimal mark was `stated`, a lone other mark is not taken to group thousands."""
-    import pyarrow.compute as pc
-
     if mark == ".":
         try:
             return cells.cast(pa.float64())
@@ -113,8 +106,6 @@ def widest(*kinds: str) -> str:
 def lossless_kind(
     cells: pa.Array, at_least: str, mark: str, markers: Sequence[str] = MARKERS
 ) -> str:
-    import pyarrow.compute as pc
-
     if at_least == "text" or cells.null_count == len(cells):
         return at_least
     if at_least != "float" and _spelled_as(cells, pa.int64()):
@@ -137,8 +128,6 @@ def _spelled_as(cells: pa.Array, kind: pa.DataType) -> bool:
 
 def typed_columns(batch: pa.RecordBatch, types: dict[str, pa.DataType]) -> pa.RecordBatch:
     """Gives the text columns of a converted file the types that all its fellows agreed on."""
-    import pyarrow.compute as pc
-
     for place, name in enumerate(batch.schema.names):
         cells = batch.column(place)
         kind = types.get(name, pa.string())

@@ -161,7 +161,7 @@ def _streamed(store: Store, log: str) -> IsLive:
 def _parsing(path: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError, KeyError, TypeError, AttributeError:
         raise DataError(
             f"{path} is part of the log that says which files are live, and it is missing, damaged "
             "or still being written. Wait for the writer, or export the rows as plain Parquet."

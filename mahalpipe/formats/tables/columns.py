@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+lazy from pyarrow.compute import CastOptions
 
 from mahalpipe.encoding import digest
 
@@ -18,7 +19,7 @@ class Column:
     type: pa.DataType
     field_id: int | None  # None if files are matched by name alone
     stored_names: tuple[str, ...]  # in files that have no field ids
-    children: tuple["Column", ...] = ()  # a struct's fields, a list's item, a map's key and item
+    children: tuple[Column, ...] = ()  # a struct's fields, a list's item, a map's key and item
     default: Any = None  # in files older than the column
 
     def filled(self, n_rows: int, value: Any) -> pa.Array:
@@ -33,7 +34,7 @@ class Match:
 
     column: Column
     stored_name: str | None  # None if the file lacks it
-    children: tuple["Match", ...] = ()  # none if all lie as the table has them
+    children: tuple[Match, ...] = ()  # none if all lie as the table has them
 
     @property
     def spelled(self) -> object:
@@ -46,8 +47,6 @@ class Match:
             array = self._rebuilt(array)
         if array.type == self.column.type:
             return array
-        from pyarrow.compute import CastOptions
-
         return array.cast(options=CastOptions(self.column.type, allow_time_truncate=True))
 
     def _rebuilt(self, array: pa.Array) -> pa.Array:
@@ -79,7 +78,7 @@ class Projection:
     matches: dict[str, Match]
 
     @classmethod
-    def of(cls, columns: Sequence[Column], stored: pa.Schema) -> "Projection":
+    def of(cls, columns: Sequence[Column], stored: pa.Schema) -> Projection:
         """Raises ValueError, with what is wrong with the file, if the two do not fit."""
         if not any(map(_field_id, stored)) and not any(each.stored_names for each in columns):
             raise ValueError("has no field ids, and the table has no name mapping")
@@ -162,7 +161,7 @@ def _match(column: Column, field: pa.Field | None) -> Match:
         in_place = [each.name for each in inner] == column.type.names
         in_place = in_place and all(each.stored_name == each.column.name for each in children)
     elif len(inner) == len(column.children):
-        children = list(map(_match, column.children, inner))
+        children = list(map(_match, column.children, inner, strict=True))
         in_place = True
     else:
         raise ValueError(f"stores `{column.name}` as {kind}, where the table has {column.type}")

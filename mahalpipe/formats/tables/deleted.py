@@ -20,7 +20,7 @@ class Deleted:
     end: int  # one past the last of them
 
     @classmethod
-    def of(cls, positions: Ints, others: "Deleted | None" = None) -> "Deleted | None":
+    def of(cls, positions: Ints, others: Deleted | None = None) -> Deleted | None:
         if not len(positions):
             return others
         end = max(int(positions.max()) + 1, others.end if others else 0)

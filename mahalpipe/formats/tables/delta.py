@@ -71,7 +71,7 @@ def _options(store: ObjectStore, root: str) -> dict[str, str]:
     return {name: str(value) for name, value in options.items()}
 
 
-def _live_files(table: "DeltaTable", root: str) -> Iterator[LiveFile]:
+def _live_files(table: DeltaTable, root: str) -> Iterator[LiveFile]:
     metadata = table.metadata()
     keys = metadata.partition_columns
     mapping = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
@@ -99,7 +99,7 @@ def _live_files(table: "DeltaTable", root: str) -> Iterator[LiveFile]:
         yield LiveFile(path, size, partition, time, schema, vectors.get(path))
 
 
-def _deletion_vectors(table: "DeltaTable", root: str) -> Iterator[tuple[str, Deleted | None]]:
+def _deletion_vectors(table: DeltaTable, root: str) -> Iterator[tuple[str, Deleted | None]]:
     start = table.table_uri.rstrip("/") + "/"
     for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
         for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):

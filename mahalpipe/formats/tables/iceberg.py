@@ -14,6 +14,8 @@ from pyiceberg.manifest import DataFileContent, FileFormat, ManifestEntry, read_
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.transforms import IdentityTransform
+lazy from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+lazy from pyiceberg.table.puffin import PuffinFile
 
 from mahalpipe.errors import DataError, JobError, listed
 from mahalpipe.formats.arrow import numbers
@@ -208,9 +210,6 @@ def _positions(data: bytes) -> Iterator[tuple[str, Ints]]:
 
 
 def _vectors(data: bytes) -> Iterator[tuple[str, Ints]]:
-    from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
-    from pyiceberg.table.puffin import PuffinFile
-
     for vector in deletion_vectors_from_puffin_file(PuffinFile(data)):
         for chunk in vector.to_vector().chunks:
             yield vector.referenced_data_file, numbers(chunk)

@@ -21,7 +21,7 @@ def read_metadata(store: Store, path: str) -> dict[str, Any]:
     data = store.read(path) or b""
     try:
         document = json.loads(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
-    except (ValueError, EOFError, gzip.BadGzipFile):
+    except ValueError, EOFError, gzip.BadGzipFile:
         document = None
     if not isinstance(document, dict) or "format-version" not in document:
         raise DataError(

@@ -8,6 +8,7 @@ from mahalpipe.formats.tables.delta import delta_snapshot
 from mahalpipe.formats.tables.snapshot import Snapshot
 from mahalpipe.job import Source
 from mahalpipe.storage import Store
+lazy from mahalpipe.formats.tables.iceberg import iceberg_snapshot
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +34,4 @@ def _snapshot(kind: str, store: Store, path: str, source: Source) -> Snapshot:
         return delta_snapshot(store, path, source.version)
     if find_spec("pyiceberg") is None:
         raise missing_extra("Iceberg tables", "iceberg")
-    from mahalpipe.formats.tables.iceberg import iceberg_snapshot
-
     return iceberg_snapshot(store, path, source.version, source.storage_options)

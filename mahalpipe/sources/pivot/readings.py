@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+lazy import polars as pl
 
 from mahalpipe.cancellation import check_cancelled
 from mahalpipe.errors import DataError, JobError, listed
@@ -31,6 +32,7 @@ from mahalpipe.sources.catalog import Catalog
 from mahalpipe.sources.null_codes import is_code
 from mahalpipe.sources.units import Unit
 from mahalpipe.stats.arrays import Floats, Ints
+lazy from mahalpipe.sources.sql.text import UnreadableError, as_times, looks_like_a_date
 
 Records = NDArray[Any]  # with the fields `time`, `keys`, `tag` and `value`
 _BATCH_ROWS = 1 << 17
@@ -46,7 +48,7 @@ class Recipe:
     date_format: str | None
 
     @classmethod
-    def of(cls, pivot: Pivot, catalog: Catalog, null_values: Sequence[NullValues]) -> "Recipe":
+    def of(cls, pivot: Pivot, catalog: Catalog, null_values: Sequence[NullValues]) -> Recipe:
         named = [pivot.names, pivot.values, *pivot.index]
         if repeated := [name for name in named if named.count(name) > 1]:
             raise JobError(f"`pivot` names `{repeated[0]}` twice. Give each column one part.")
@@ -90,10 +92,6 @@ def time_column(columns: dict[str, pa.Array], date_format: str | None) -> str | 
     def spells_times(column: pa.Array) -> bool:
         if not is_text(column.type):
             return False
-        import polars as pl
-
-        from mahalpipe.sources.sql.text import UnreadableError, as_times, looks_like_a_date
-
         first = pl.Series(column.cast(pa.string()).drop_null()[:1])
         try:
             return bool(as_times(first, date_format, True).count())
@@ -187,10 +185,6 @@ class Readings:
 
     def _times(self, column: pa.Array, file: str) -> pa.Array:
         if is_text(column.type):
-            import polars as pl
-
-            from mahalpipe.sources.sql.text import UnreadableError, as_times
-
             try:
                 texts = pl.Series(self.time, column)
                 column = as_times(texts, self.recipe.date_format, True).to_arrow()

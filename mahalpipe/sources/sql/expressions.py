@@ -36,7 +36,7 @@ class Expression:
     date_format: str | None
 
     @classmethod
-    def bind(cls, text: str, setting: str, catalog: Catalog, condition: bool) -> "Expression":
+    def bind(cls, text: str, setting: str, catalog: Catalog, condition: bool) -> Expression:
         """Check it against the input's columns."""
         names = column_names(text, setting)
         for name in names:

@@ -47,7 +47,7 @@ class Term:
     def is_instant(self) -> bool:
         return getattr(self.dtype, "time_zone", None) is not None
 
-    def on_its_clock(self) -> "Term":
+    def on_its_clock(self) -> Term:
         """An instant as its own zone shows it."""
         if not self.is_instant:
             return self
