@@ -29,7 +29,7 @@ class Fleet:
     def add_day(self, change=None):
         self.day += 1
         steps, pumps = np.divmod(np.arange(100 * N_PUMPS), N_PUMPS)
-        times = np.datetime64("2026-03-01", "s") + (self.day * 1440 + steps) * 60
+        times = np.datetime64("2026-03-01", "s") + (self.day * 1440 + steps).astype("m8[m]")
         rows = table(gaussian(len(steps), seed=self.day), pump=pumps, ts=times).to_pandas()
         if change:
             change(rows, rows["pump"] == 7)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import mahalpipe
+from mahalpipe.api.reports import _Findings
 from mahalpipe.encoding import digest, seal, unseal
 from mahalpipe.engine.passes import Mergeable, Parts
 from mahalpipe.fitting.estimators.shrinkage import _Sums
@@ -132,6 +133,7 @@ SUMMARIES = {
     Survey: survey,
     Tally: tally,
     Outcome: lambda at: Outcome([Finished(row, [], []) for row in at], tally(at)),
+    _Findings: lambda at: _Findings(tally(at), Parts(tuple(at))),
     Watch: watch,
     svm.Reading: reading,
     _Sums: lambda at: _Sums(ROWS[at].sum(axis=0)),

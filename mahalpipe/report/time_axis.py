@@ -63,7 +63,8 @@ def _ticks(clock: Clock, span: Span, most: int) -> list[tuple[float, str]]:
     least = max((end - start) / most, _DAY * (clock.kind == "date"))
     step = next((each for each in _STEPS if each >= least), _STEPS[-1])
     if step > 14 * _DAY:
-        months = np.arange(*np.array([start, end], np.int64).view("M8[s]").astype("M8[M]") + 1)
+        ends = np.array([start, end], np.int64).view("M8[s]").astype("M8[M]")
+        months = np.arange(*ends + np.timedelta64(1, "M"))
         months = months[months.astype(int) % round(12 * step / _YEAR) == 0]
         seconds = months.astype("M8[s]").astype(float)
     else:

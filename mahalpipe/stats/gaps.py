@@ -106,7 +106,7 @@ def _fill(
     return unexplained.reshape(precision.shape)
 
 
-def _by_number_of_gaps(missing: Floats) -> Iterator[tuple[Ints, Ints]]:
+def _by_number_of_gaps(missing: Mask) -> Iterator[tuple[Ints, Ints]]:
     """Runs of rows with equally many gaps, and the features that each lacks."""
     n_gaps = missing.sum(axis=1)
     for count in np.unique(n_gaps[n_gaps > 0]).tolist():

@@ -91,7 +91,10 @@ def _sheet_as_csv(file: SourceFile, name: str | None) -> bytes:
         names = workbook.sheet_names
         if name is not None and name not in names:
             raise DataError(f"{file.path} has no sheet `{name}`. {nearest(name, names)}")
-        sheets = {each: workbook.get_sheet_by_name(each) for each in ([name] if name else names)}
+        sheets = {
+            each: workbook.get_sheet_by_name(each, load_merged_cells=False)
+            for each in ([name] if name else names)
+        }
     except PasswordError:
         raise DataError(f"{file.path} is encrypted. Save it without a password.") from None
     except CalamineError as error:

@@ -1,6 +1,5 @@
 """Which files an input names, in the input's order."""
 
-import posixpath
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -85,7 +84,8 @@ def list_files(source: Source, snapshots: Snapshots | None = None) -> Listing:
     stores = [store_for(path, source.storage_options) for path in paths]
     located = [_locate(store, path) for store, path in zip(stores, paths, strict=True)]
     folders = [_above_partitions(folder) + "/" for folder, _ in located]
-    base = posixpath.commonprefix(folders).rpartition("/")[0]
+    levels = zip(*(folder.split("/")[:-1] for folder in folders), strict=False)
+    base = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
     files: dict[str, SourceFile] = {}
     skipped: list[str] = []
