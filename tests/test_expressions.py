@@ -122,7 +122,7 @@ def test_a_time_with_no_zone_is_on_the_clock_of_the_column(zone):
         *("concat('k', abs(load)) = 'k3'", "mod(load, 2)::text = '1'", "load = 3", "set = 'a'"),
         *("TRY_CAST(v AS DOUBLE) = 1.5", "st.p = 2", "d + INTERVAL '1 month' = '2026-02-02'"),
         *("hm::time > TIME '12:00:00'", "load = ANY(l)", "(load = 3) XOR false", "v >= '1.2.3'"),
-        *("abs(load) & 1 = 1", "strftime(d, '%d') = '02'"),
+        *("abs(load) & 1 = 1", "strftime(d, '%d') = '02'", "trunc(p * 3.3, 1) = 0.9"),
     ],
 )
 def test_functions_keep_types_and_digits(where):

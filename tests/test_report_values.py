@@ -131,6 +131,14 @@ def test_each_leading_outlier_is_at_the_row_that_it_names(site):
         assert stored["id"][leader["row"] - 1].as_py() == leader["ids"]["id"]
 
 
+@pytest.mark.parametrize(("keep", "shown"), [("all", False), (["email"], True)])
+def test_a_column_that_is_no_id_reaches_the_report_only_if_the_job_names_it(site, keep, shown):
+    site.write(table(gaussian(900), email=[f"{n}@example.org" for n in range(900)]))
+    site.result(output={"keep": keep, "report": True})
+    for name in ("summary.json", "report.html"):
+        assert ("@example.org" in (site.output / name).read_text()) == shown
+
+
 def test_the_expected_rate_under_a_distance_is_the_tail_beyond_it(site):
     site.result(gaussian(50_000), outliers={"distance": 3})
     expected = site.summary["expected_outlier_rate"]

@@ -47,10 +47,7 @@ def _pandas(
     if rows is not None:
         frame = frame.iloc[rows]
 
-    try:
-        text = pd.StringDtype("pyarrow", np.nan)
-    except TypeError:  # pandas 2.2 has another name for it
-        text = pd.StringDtype("pyarrow_numpy")
+    text = pd.StringDtype("pyarrow", np.nan)
 
     def values(column: pa.ChunkedArray) -> Any:
         # NumPy's booleans and integers have no null.

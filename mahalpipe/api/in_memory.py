@@ -95,8 +95,7 @@ def _judged[S: Mergeable](
 def recognising(model: FittedModel, dataset: Dataset[Unit], engine: Engine) -> FittedModel:
     """The model, told if these are the very rows that it was fitted on. The law of a large fit
     may need to know, and cannot tell by itself."""
-    must_be_told = model.law.tells_fitted_rows_apart and not model.law.recognises_rows
-    if not (must_be_told and are_fitted_rows(model, dataset, engine)):
+    if not (model.law.must_be_told and are_fitted_rows(model, dataset, engine)):
         return model
     identities = tuple(piece.identity for unit in dataset.units for piece in unit.pieces)
     return replace(model, provenance=replace(model.provenance, identities=identities))
@@ -129,4 +128,4 @@ def _part(
 ) -> Parts[_Part]:
     scores = output_columns.result_batch(scorer, batch, verdict, carried, output)
     rows = batch.unit.pieces[0].first_row + batch.positions()
-    return Parts((_Part(scores, rows[verdict.noteworthy] if output.rows == "outliers" else rows),))
+    return Parts((_Part(scores, rows[verdict.written(output.rows)]),))

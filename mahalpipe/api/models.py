@@ -315,7 +315,7 @@ def fit(
         require_one_order({f"model.{each}": model[each] for each in model}, fitted.feature_names)
     warn_of(fitted.provenance.warnings)
     if left_out := fitted.provenance.left_out:
-        warn_of([f"Left out of the fit, and still scored: {left_out_text(plain(left_out))}."])
+        warn_of([f"Left out of the fit: {left_out_text(plain(left_out))}."])
     return Model(
         fitted, {each: given for each, given in (("output", output), ("engine", engine)) if given}
     )

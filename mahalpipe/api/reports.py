@@ -70,7 +70,7 @@ def report_on(job: Settings, model: FittedModel, dataset: Dataset[Any], engine: 
     names = [name for name in names if name not in catalog.partition_columns]
     carried = columns.carried_schema(catalog, names)
     scorer = Scorer.make(job, model, dataset, names).with_cutoff(engine, dataset)
-    tallier = Tallier.make(scorer, carried, dataset.n_rows)
+    tallier = Tallier.make(scorer, carried, job.output, dataset.n_rows)
     found, events = over_verdicts(scorer, dataset, engine, partial(_findings, tallier))
     tally = found.tally if found else Tally.empty()
     entries = found.entries.items if found else ()

@@ -190,7 +190,9 @@ class Surveyor:
             candidates.strata,
             moments,
             n_gapped,
-            Sample.draw(candidates, self.seed, self._drawing_rate(batch.n_read, n_eligible)),
+            Sample.draw(
+                candidates, self.seed, self._drawing_rate(batch.n_before_where, n_eligible)
+            ),
             len(batch),
             n_eligible,
             len(rows),

@@ -43,9 +43,8 @@ def score_rows(
     notes = scores.notes
     if (small := model.strata.small) is not None and small.any():
         np.maximum(notes, small[codes] * np.uint8(Note.small_group), out=notes)
-        if (
-            model.law.calibrated and model.strata.single is not None
-        ):  # it is its group's mean, so its distance says nothing
+        if model.law.calibrated and model.strata.single is not None:
+            # It is its group's mean, so its distance says nothing.
             alone = (scores.reported < 1e-9) & model.strata.single[codes]
             scores.squared[alone] = np.nan
             notes[alone] = Note.single_row
@@ -94,10 +93,11 @@ def measure(
     if broken is not None and len(rows := np.flatnonzero(broken)):
         if infinite_breaks:
             squared[rows] = np.inf
-        for run in () if infinite_breaks else spans(len(rows), (1 << 20) // len(columns) ** 2):
-            at = rows[run]
-            values = stacked(select(columns, at))
-            broken[at] = gaussians.breaks_beyond_rounding(values, codes[at], squared[at])
+        else:
+            for run in spans(len(rows), (1 << 20) // len(columns) ** 2):
+                at = rows[run]
+                values = stacked(select(columns, at))
+                broken[at] = gaussians.breaks_beyond_rounding(values, codes[at], squared[at])
         notes[broken] = Note.breaks_constraint
     return Scores(squared, rank, codes, notes, broken)
 

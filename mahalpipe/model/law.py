@@ -155,17 +155,11 @@ class Law:
     reference: Floats | None = None  # format 1 ranked rows among these, the -log p of training rows
 
     @classmethod
-    def choose(
-        cls,
-        setting: str,
-        gaussians: Gaussians,
-        calibration: Calibration | None,
-        reference: Floats | None = None,
-    ) -> Law:
+    def choose(cls, setting: str, gaussians: Gaussians, calibration: Calibration | None) -> Law:
         if setting in ("chi2", "exact") or calibration is None:
             return cls(GaussianLaw.of(gaussians, setting == "exact"), calibration, False, False)
         empirical = setting == "empirical" or not calibration.holds
-        return cls(calibration.law, calibration, True, empirical, reference)
+        return cls(calibration.law, calibration, True, empirical)
 
     @property
     def name(self) -> str:
@@ -182,8 +176,13 @@ class Law:
 
     @property
     def recognises_rows(self) -> bool:
-        """Whether it knows the fitted rows itself, or must be told."""
+        """Whether it knows the fitted rows by their distances."""
         return self.calibration is not None and self.calibration.fingerprints is not None
+
+    @property
+    def must_be_told(self) -> bool:
+        """Whether it needs to hear which rows were fitted."""
+        return self.tells_fitted_rows_apart and not self.recognises_rows
 
     @property
     def flags_every_break(self) -> bool:

@@ -131,7 +131,6 @@ class Verdict(Measured):
             scored=scored,
         )
 
-    @property
-    def noteworthy(self) -> Mask:
-        """The rows that `output.rows: outliers` keeps."""
-        return self.is_outlier | ~self.scores.scored
+    def written(self, setting: str) -> Mask | slice:
+        """The rows that this setting of `output.rows` keeps."""
+        return self.is_outlier | ~self.scores.scored if setting == "outliers" else slice(None)

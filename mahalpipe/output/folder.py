@@ -13,6 +13,7 @@ from typing import Any
 from mahalpipe.cache import Cache
 from mahalpipe.encoding import seal, unseal
 from mahalpipe.errors import InputChangedError, JobError, RunError, UserError, listed
+from mahalpipe.job import Settings
 from mahalpipe.output import inventory
 from mahalpipe.output.lock import locked
 from mahalpipe.output.manifest import Manifest
@@ -54,6 +55,10 @@ class OutputFolder:
         self.path = path
         self.store = store_for(path, storage_options)
         self._check_lock: Callable[[], None] | None = None  # while the lock is held
+
+    @classmethod
+    def of(cls, job: Settings) -> OutputFolder:
+        return cls(job.output.path or "", job.output_storage_options)
 
     def at(self, name: str) -> str:
         return f"{self.path}/{name}"

@@ -22,7 +22,7 @@ def listed_alerts(location: str) -> list[alerts.Alert]:
     """Newest first. `location` is an output folder or a job file."""
     if not is_url(location) and Path(location).is_file():
         job = load_job(location)
-        folder = OutputFolder(job.output.path or "", job.output_storage_options)
+        folder = OutputFolder.of(job)
     else:
         folder = OutputFolder(location.rstrip("/"), None)
     found = alerts.recorded(folder)
@@ -38,7 +38,7 @@ def accept(job: JobLike, ids: Sequence[str] = ()) -> list[alerts.Alert]:
     The next run lets those rows into a rolling baseline. Gives the alerts that were waiting.
     """
     loaded = load_job(job)
-    folder = OutputFolder(loaded.output.path or "", loaded.output_storage_options)
+    folder = OutputFolder.of(loaded)
     with explained(loaded), folder.claimed():
         folder.finish_commit()
         known = {alert["id"]: alert for alert in alerts.recorded(folder)}

@@ -160,7 +160,7 @@ class RunPlan:
 
 def output_folder(job: Job) -> OutputFolder:
     """Touches nothing."""
-    folder = OutputFolder(job.output.path or "", job.output_storage_options)
+    folder = OutputFolder.of(job)
     output = folder.store.canonical(folder.path)
     for section, source in {"input": job.input, "train": job.train and job.training}.items():
         if source and (path := overlapping_path(source, output)):

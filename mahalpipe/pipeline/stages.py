@@ -114,5 +114,5 @@ def execute(
 
 
 def delivered(job: Job, summary: RunSummary) -> None:
-    folder = OutputFolder(job.output.path or "", job.output_storage_options)
+    folder = OutputFolder.of(job)
     alerts.mark_delivered(folder, summary["alerts"])

@@ -91,7 +91,7 @@ class BundleScorer:
             ):
                 parts[at].leaders.append(leader)
 
-            written = verdict.noteworthy if units.output.rows == "outliers" else slice(None)
+            written = verdict.written(units.output.rows)
             result = columns.result_batch(scorer, batch, verdict, units.carried, units.output)
             hashes = marked_hashes(batch, verdict, units.carried)[written] if units.hashes else None
             bounds = owner[written].searchsorted(np.arange(len(parts) + 1)).tolist()

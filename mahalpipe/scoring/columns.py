@@ -74,7 +74,8 @@ def result_batch(
     added = added_columns(scorer, verdict, output)
     arrays = [*carried_columns(batch, carried), *added.values()]
     result = pa.RecordBatch.from_arrays(arrays, names=[*carried.names, *added])
-    return filtered(result, verdict.noteworthy) if output.rows == "outliers" else result
+    written = verdict.written(output.rows)
+    return result if isinstance(written, slice) else filtered(result, written)
 
 
 def added_schema(scorer: Scorer, output: Output) -> pa.Schema:

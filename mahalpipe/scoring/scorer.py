@@ -110,8 +110,7 @@ class Scorer:
         label = strata.label if strata.label in catalog else None
         if label:
             catalog.require_plain(label, "classify.label", everywhere=False)
-        must_be_told = model.law.tells_fitted_rows_apart and not model.law.recognises_rows
-        membership = Membership.make(model, dataset) if must_be_told else None
+        membership = Membership.make(model, dataset) if model.law.must_be_told else None
         reader = Reader.for_catalog(
             catalog,
             model.features,
@@ -139,7 +138,7 @@ class Scorer:
         if not self.model.decision.spans_input:
             return self
         starts = accumulate((unit.n_rows for unit in dataset.units), initial=0)
-        offsets = dict(zip(map(_unit_id, dataset.units), starts, strict=True))
+        offsets = dict(zip(map(_unit_id, dataset.units), starts, strict=False))
         scorer = replace(self, offsets=offsets)
         reader = self.reader.without_carried()
         step: Any = scorer._top if self.model.decision.rule == "top" else scorer._small_p_values

@@ -110,7 +110,7 @@ class ScoringPlan:
         scorer = self.scorer.with_cutoff(engine, self.dataset)
         scorer = replace(scorer, reader=passes.tuned(scorer.reader, engine, len(work)))
         n_rows = sum(each.unit.n_rows for each in work)
-        tallier = Tallier.make(scorer, self.carried, n_rows)
+        tallier = Tallier.make(scorer, self.carried, self.output, n_rows)
         tallies = folder.cache("tallies", not force, listed=True)
         hashes = folder.cache("rows") if self.output.rescore == "new" else None
         task = UnitScorer(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mahalpipe.job.schema import Output
 from mahalpipe.model.evaluation import confusion_counts
 from mahalpipe.model.verdicts import Verdict
 from mahalpipe.scoring.plane import Plane
@@ -34,13 +35,16 @@ class Tallier:
     sample_rate: float
 
     @classmethod
-    def make(cls, scorer: Scorer, carried: pa.Schema, total_rows: int) -> Tallier:
+    def make(cls, scorer: Scorer, carried: pa.Schema, output: Output, total_rows: int) -> Tallier:
         model = scorer.model
         known = {*model.feature_names, *model.strata.group_by, model.strata.label}
         others = [f for f in carried if f.name not in known and not pa.types.is_nested(f.type)]
         ids = [f.name for f in others if looks_like_id(f.name) or pa.types.is_temporal(f.type)]
-        ids = (ids or [field.name for field in others])[:3]
-        return cls(scorer, Plane.of(model), ids, 1.5 * SAMPLE_ROWS / max(total_rows, 1))
+        # Reports get passed around, so other columns name rows only if the job chose them.
+        chosen = [] if output.keep == "all" else [field.name for field in others]
+        return cls(
+            scorer, Plane.of(model), (ids or chosen)[:3], 1.5 * SAMPLE_ROWS / max(total_rows, 1)
+        )
 
     def add(self, tally: Tally, batch: Batch, verdict: Verdict) -> Tally:
         model = self.scorer.model

@@ -145,7 +145,7 @@ class UnitScorer:
             if self.watches:
                 watch = passes.merge(watch, Watch.of(batch, verdict))
             if self.hashes:
-                written = verdict.noteworthy if self.output.rows == "outliers" else slice(None)
+                written = verdict.written(self.output.rows)
                 hashes.append(marked_hashes(batch, verdict, self.carried)[written])
             return columns.result_batch(scorer, batch, verdict, self.carried, self.output)
 

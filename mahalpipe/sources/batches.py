@@ -352,7 +352,7 @@ class Batch:
         """The rows whose fixed priority is below `rate`, those priorities, and (2, n_rows) where
         the rows are: a hash of the file's name, and the number in that file."""
         found = []
-        end = self.start + (len(self) if self.kept is None else int(self.kept[-1]) + 1)
+        end = self.start + self.n_before_where
         start = 0
         for piece in self.unit.pieces:
             shift = piece.first_row - start
@@ -384,8 +384,8 @@ class Batch:
         return np.array([names[at], positions - starts[at] + firsts[at]])
 
     @property
-    def n_read(self) -> int:
-        """About how many rows it had before `where`."""
+    def n_before_where(self) -> int:
+        """Its rows as stored, up to the last that was kept."""
         return len(self) if self.kept is None else int(self.kept[-1]) + 1
 
     def locate(self, row: int) -> tuple[str, int]:

@@ -18,11 +18,10 @@ _CLUSTER_WIDTH = 0.4  # likewise
 _MOST_CONTAMINATION = 0.1
 
 
-def discoveries(p_values: Floats, n_tests: int | None = None) -> Mask:
-    """Benjamini and Hochberg's (1995) at `CLEAR_RATE`. The tests left out of `p_values` have
-    none."""
+def discoveries(p_values: Floats) -> Mask:
+    """Benjamini and Hochberg's (1995) at `CLEAR_RATE`."""
     small = np.sort(p_values[p_values <= CLEAR_RATE])
-    passed = small[small <= CLEAR_RATE * np.arange(1, len(small) + 1) / (n_tests or len(p_values))]
+    passed = small[small <= CLEAR_RATE * np.arange(1, len(small) + 1) / len(p_values)]
     return p_values <= passed.max(initial=-1.0)
 
 

@@ -14,11 +14,11 @@ from mahalpipe.stats.rounding import YES_OR_NO
 from mahalpipe.stats.shrinkage import oas_intensity, shrunk
 
 
-def supported(training: Training, moments: Moments, gain: float = 1.0) -> Estimate:
-    """The covariances of these moments times `gain`: shrunk where rows are few, and no sharper
-    than coarse readings allow."""
+def supported(training: Training, moments: Moments) -> Estimate:
+    """The covariances of these moments: shrunk where rows are few, and no sharper than coarse
+    readings allow."""
     estimate = Estimate.from_moments(moments, training.resolution)
-    covariance = estimate.covariance * gain if gain != 1 else estimate.covariance
+    covariance = estimate.covariance
     dof = np.maximum(np.minimum(moments.count, moments.n_effective) - 1, 0)
     if not dof.any():
         return estimate

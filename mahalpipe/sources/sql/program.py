@@ -426,7 +426,7 @@ class Program:
             )
         terms = [first] if name == "trunc" else [first, *others]  # its digits must stay a literal
         floats = [Term(term.value.cast(pl.Float64), pl.Float64()) for term in terms]
-        return self._delegated(node, dict(zip(map(id, node.expressions), floats, strict=True)))
+        return self._delegated(node, dict(zip(map(id, node.expressions), floats, strict=False)))
 
     def _delegated(self, node: exp.Expr, operands: Mapping[int, Term]) -> Term:
         """Polars' own reading of one operation, whose operands have been checked here."""
