@@ -198,6 +198,12 @@ class MahalanobisClassifier(ClassifierMixin, _Estimator):
         commonest = int(self.class_prior_.argmax())
         return self.classes_[_floats(predicted, null=commonest).astype(int)]
 
+    @available_if(lambda self: self.method == "svm" and len(getattr(self, "classes_", ())) <= 2)
+    def decision_function(self, X: Any) -> Floats:
+        """For an SVM of two classes: the margin, which is positive for the second."""
+        scores = self._scores(self._new_rows(X))
+        return _floats(scores["margin"]) * (2 * _floats(scores["predicted_class"]) - 1)
+
     @available_if(lambda self: self.method in ("mahalanobis", "maximum_likelihood"))
     def predict_proba(self, X: Any) -> Floats:
         """(n_rows, n_classes), in the order of `classes_`."""

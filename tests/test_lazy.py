@@ -128,3 +128,10 @@ def test_dasks_callbacks_see_the_tasks_of_a_run(site):
     with Callback(posttask=lambda key, *_: keys.append(key)):
         site.run()
     assert len(keys) >= 6
+
+
+def test_a_masked_dask_array_is_indexed_by_its_rows():
+    values = gaussian(900)
+    array = da.from_array(values, chunks=(200, 3))
+    scores = mahalpipe.fit(values).score(array[array[:, 0] > 0]).compute()
+    assert scores.index.tolist() == list(range((values[:, 0] > 0).sum()))

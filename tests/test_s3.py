@@ -86,6 +86,21 @@ def test_csv_and_globs_on_s3(site, bucket):
     assert read_scores(download())["x"].to_pylist() == [1.5, 2, 4, 0]
 
 
+def test_a_line_end_after_a_key_is_harmless_or_named(site, bucket, monkeypatch):
+    source = bucket[1]["input"]
+    options = source["storage_options"] | {"key": "testing\r\n"}
+    assert site.run(input=source | {"storage_options": options})["rows"]["scored"] == 80_200
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "token\n")
+    site.refuses("AWS_SESSION_TOKEN.*line break", input=source)
+
+
+@pytest.mark.skipif(not shutil.which("minio"), reason="moto takes any credentials")
+def test_a_wrong_secret_is_the_users_error_in_one_line(site, bucket):
+    source = bucket[1]["input"]
+    wrong = source | {"storage_options": source["storage_options"] | {"secret": "mistaken"}}
+    site.refuses("^[^<]*SignatureDoesNotMatch[^<]*`storage_options`", input=wrong)
+
+
 def test_mistakes_in_s3_settings_are_named(site, bucket):
     _, keys, _ = bucket
     source = keys["input"]

@@ -9,6 +9,7 @@ from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import check_estimator
 
 from mahalpipe.sklearn import MahalanobisClassifier, MahalanobisDetector
@@ -73,3 +74,11 @@ def test_both_work_in_a_pipeline_under_a_grid_search():
 def test_a_wrong_parameter_is_a_value_error_that_names_it(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         MahalanobisDetector(**wrong).fit(gaussian(50))
+
+
+def test_a_two_class_svm_ranks_rows_as_svc_does():
+    rows = np.random.default_rng(0).normal(size=(400, 3))
+    labels = np.where(rows[:, 0] + np.random.default_rng(1).normal(size=400) > 0, "up", "down")
+    ours = MahalanobisClassifier("svm").fit(rows, labels).decision_function(rows)
+    theirs = SVC(kernel="linear").fit(rows, labels).decision_function(rows)
+    assert np.corrcoef(ours, theirs)[0, 1] > 0.99

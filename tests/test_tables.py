@@ -7,6 +7,7 @@ import struct
 import sys
 import uuid
 import zlib
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import DoubleType, LongType, StringType
 from pyroaring import BitMap
 
+import mahalpipe
 from mahalpipe.formats.files.partitions import partition_values
 from mahalpipe.formats.tables import reading
 from mahalpipe.sources import units
@@ -198,6 +200,36 @@ def test_appends_cost_their_files_and_rewrites_double_nothing(site, partition_by
     assert not (site.output / "superseded").exists()
     DeltaTable(site.input).update({"x": "x + 1"})
     run()
+
+
+def test_rows_that_change_partition_are_not_doubled_and_expired_ones_stay(site):
+    def run():
+        site.run(output={"rescore": "new"})
+        return [row["id"] for row in published(site)]
+
+    write_deltalake(site.input, rows(0), partition_by=["site"])
+    ids = run()
+    DeltaTable(site.input).update({"site": "'moved'"}, predicate="site = '007'")
+    assert run() == ids
+    assert len(list((site.output / "superseded").rglob("*.parquet"))) == 1
+    DeltaTable(site.input).delete("site = 'moved'")
+    write_deltalake(site.input, rows(1), mode="append")
+    assert run() == ids + rows(1)["id"].to_pylist()
+
+
+@pytest.mark.parametrize("write", ["delta", "iceberg"])
+@pytest.mark.parametrize("value", [dt.datetime(2026, 1, 2), Decimal("1.50"), dt.date(2026, 1, 2)])
+def test_a_partition_value_is_the_group_that_it_is_in_a_column(site, write, value):
+    data = table(gaussian(40), k=[value] * 40)
+    if write == "delta":
+        write_deltalake(site.input, data, partition_by=["k"])
+    else:
+        created = iceberg(site, data.schema)
+        with created.update_spec() as spec:
+            spec.add_identity("k")
+        created.append(data)
+    model = mahalpipe.fit(site.input, features=list("xyz"), group_by=["k"])
+    assert model.score(data)["mahalanobis"].null_count == 0
 
 
 def test_a_commit_during_the_plan_is_not_seen(site, monkeypatch):

@@ -62,3 +62,29 @@ def test_the_default_features_are_the_embedding_and_not_the_id(site):
     assert mahalpipe.fit(data).features == [f"embedding[{n}]" for n in range(4)]
     printed = CliRunner().invoke(app, ["init", str(site.write(data))]).stdout
     assert "\n  - embedding\n" in printed and "# - ragged" in printed
+
+
+def test_an_expression_names_an_element_as_the_features_do(site):
+    lists = [None, [], *ROWS.tolist()]
+    site.write(pa.table({"e": lists}))
+    scores = site.result(features=["e"], input={"where": '"e[1]" > 0'})
+    assert scores["e"].to_pylist() == ROWS[ROWS[:, 1] > 0].tolist()
+    site.refuses("count from 0", features=["e"], input={"where": "e[1] > 0"})
+    site.refuses("counts from 1", features=[{"a": "e[0]"}])
+    model = mahalpipe.fit(site.input, features=[{"a": '"e[1]"'}, {"b": "e[1]"}])
+    assert_allclose(model.mean, ROWS.mean(axis=0)[[1, 0]])
+
+
+def test_an_element_can_be_excluded():
+    model = mahalpipe.fit(pa.table({"e": ROWS.tolist()}), features=["e"], exclude=["e[1]"])
+    assert_allclose(model.mean, ROWS.mean(axis=0)[[0, 2, 3]])
+
+
+def test_a_list_or_a_struct_with_no_values_is_a_gap():
+    structs = [{"a": a, "b": b} for a, b, *_ in ROWS]
+    data = pa.table({"e": ROWS[:, 2:].tolist(), "s": structs})
+    model = mahalpipe.fit(data, features=["s", "e"])
+    for empty in (None, []):
+        assert model.score_one({"e": empty, "s": None})["score_note"] == "missing"
+    found = model.score_one({"e": None, "s": {"a": None, "b": ROWS[0, 1]}})
+    assert_allclose(found["mahalanobis"] ** 2, oracle(ROWS[:, 1:2])[0])

@@ -84,6 +84,6 @@ class OneRow:
 
 def _cell(value: Any) -> pa.Array:
     try:
-        return pa.array([value])
+        return pa.array([value], from_pandas=True)
     except pa.ArrowException, OverflowError:  # fine to pass by, and no use as a feature
         return pa.array([str(value)])

@@ -19,7 +19,7 @@ from mahalpipe.stats.arrays import TILE_ROWS
 from mahalpipe.storage.ranges import BLOCK_BYTES, FETCHING_BLOCKS
 
 FLOAT_BYTES = 8
-PROCESS_BYTES = 170_000_000  # the interpreter with our libraries loaded, before any data
+PROCESS_BYTES = 180_000_000  # the interpreter with our libraries loaded, before any data
 CONVERSION_BYTES = 200_000_000  # one text file on its way to Parquet
 _SHARE_OF_MACHINE = 0.8
 

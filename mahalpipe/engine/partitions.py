@@ -1,5 +1,6 @@
 """The caller's Dask collections, a partition at a time, on the caller's own scheduler."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ def each_partition[T](collection: Any, keep: Callable[[Any], T]) -> list[T]:
 
 def as_frame(array: Any, names: Sequence[str]) -> Any:
     """Indexed by row number."""
+    if math.isnan(array.shape[0]):  # as after a mask
+        array = array.copy().compute_chunk_sizes()
     return from_dask_array(array.rechunk({1: -1}), columns=list(names))
 
 

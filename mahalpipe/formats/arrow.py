@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+lazy import pyarrow.compute as pc
 
 from mahalpipe.stats.arrays import Mask
 
+_ELEMENT = re.compile(r"(.+)\[(0|[1-9]\d*)\]", re.DOTALL)
+_TRAILING_ZEROS = re.compile(r"(?:(\.\d*[1-9])|\.)0+(?=Z?$)")
 # Types are told apart by their ids, because hashing or comparing them is slow.
 _DTYPES = {
     pa.from_numpy_dtype(dtype).id: np.dtype(dtype)
@@ -175,11 +178,44 @@ def texts_of(array: pa.Array) -> list[str | None]:
     return [encoded[start:stop].decode() for start, stop in pairwise(ends)]
 
 
+def spelled(values: pa.Array) -> list[str | None]:
+    """As text, alike however wide or fine the type that a file stores them in."""
+    kind = values.type
+    if pa.types.is_floating(kind):
+        return list(map(_float_text, numbers(values).astype(np.float64).tolist()))
+    if pa.types.is_timestamp(kind) and kind.tz:
+        values = values.cast(pa.timestamp(kind.unit, "UTC"))
+    try:
+        texts = texts_of(values)
+    except pa.ArrowException:  # binary ids and the like
+        return [None if value is None else str(value) for value in values.to_pylist()]
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return [text and _TRAILING_ZEROS.sub(r"\1", text) for text in texts]
+    return texts
+
+
+def _float_text(value: float) -> str | None:
+    if value.is_integer():  # pandas stores whole numbers as floats once one is missing
+        return str(int(value))
+    single = np.float32(value)  # 0.1 is one stratum as a float32, widened or not, and as a float64
+    return None if value != value else str(single if float(single) == value else value)
+
+
+def as_element(name: str) -> tuple[str, int] | None:
+    """The column and the place, if the name has that form."""
+    match = _ELEMENT.fullmatch(name) if name.endswith("]") else None
+    return (match[1], int(match[2])) if match else None
+
+
 def stored_in(table: pa.RecordBatch, name: str) -> pa.Array:
-    """A column, or a struct's field by dotted name. Nulls of no type if it has no value."""
+    """A column, a struct's field by dotted name, or a list's element. Nulls of no type if it has
+    no value."""
     if (place := table.schema.get_field_index(name)) >= 0:
         array = table.column(place)
         return pa.nulls(len(array)) if 0 < len(array) == array.null_count else array
+    if (element := as_element(name)) and (lists := stored_in(table, element[0])).type.num_fields:
+        place = element[1]
+        return pc.list_slice(lists, place, place + 1, return_fixed_size_list=True).values
     for dot in re.finditer(r"\.", name):
         outer = stored_in(table, name[: dot.start()])
         if (

@@ -51,6 +51,12 @@ def fates(
     return found
 
 
+def relocated(gone: Sequence[Entry], new: Sequence[Entry], hashes: Cache) -> list[Entry]:
+    """Those whose rows turn up in other partitions, as when a table's key is updated."""
+    overlaps = zip(gone, _overlaps(list(gone), list(new), hashes), strict=True)
+    return [entry for entry, overlap in overlaps if overlap and overlap.has_moved]
+
+
 class _Overlap(NamedTuple):
     """The rows of an old file, counted by what the new files say of them."""
 

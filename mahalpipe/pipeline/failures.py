@@ -6,7 +6,7 @@ from typing import Any
 
 from mahalpipe.errors import DataError, InputChangedError, JobError, MahalpipeError, RunError
 from mahalpipe.job import Job, Settings
-from mahalpipe.storage import check_utf8, has_expired
+from mahalpipe.storage import check_utf8, has_expired, refusal
 
 
 @contextmanager
@@ -24,6 +24,8 @@ def explained(job: Settings) -> Iterator[None]:
                 "environment or in `storage_options`, and run it again."
             ) from None
         message = original = str(error) if ours else f"{type(error).__name__}: {error}"
+        if isinstance(error, PermissionError) and not error.errno:
+            message = f"The object store refused a request: {refusal(error)}"
         options = [
             job.input.storage_options,
             job.training.storage_options,
@@ -33,7 +35,8 @@ def explained(job: Settings) -> Iterator[None]:
             message = message.replace(secret, "***")
         if message != original:
             kinds = (DataError, JobError, InputChangedError)
-            raise next((k for k in kinds if isinstance(error, k)), RunError)(message) from None
+            other = JobError if isinstance(error, PermissionError) else RunError
+            raise next((k for k in kinds if isinstance(error, k)), other)(message) from None
         if ours:
             raise
         kept = " Finished work is kept: remove the cause and run it again." * isinstance(job, Job)
@@ -47,4 +50,4 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
         elif len(str(value)) > 5 and any(
             word in key.lower() for word in ("key", "secret", "token", "pass", "sas", "connection")
         ):
-            yield str(value)
+            yield str(value).strip()

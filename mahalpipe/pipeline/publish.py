@@ -10,6 +10,7 @@ from typing import cast
 from mahalpipe.encoding import digest, indented, plain
 from mahalpipe.errors import InputChangedError, JobError, listed
 from mahalpipe.formats.files.footers import OR_SKIP
+from mahalpipe.formats.files.listing import OF_TABLE
 from mahalpipe.model.document import model_files
 from mahalpipe.model.fitted import FittedModel
 from mahalpipe.output import alerts, history
@@ -181,21 +182,27 @@ def _arrange(
         found = history.Fates([], _of_skipped_files(plan, finished))
     else:
         current = {scope for entry in due.scoring.wanted for scope in entry.scopes}
-        expired = [
-            e for e in reconciled.history if not e.partition and current.isdisjoint(e.scopes)
-        ]
+        gone = [entry for entry in reconciled.history if current.isdisjoint(entry.scopes)]
+        expired = [entry for entry in gone if not entry.partition]
         fresh = [entry for entry in finished if entry.key not in reconciled.published]
+        hashes = folder.cache("rows")
         found = history.fates(
             reconciled.replaced,
             expired if fresh else [],
             finished if reconciled.replaced else fresh,
-            folder.cache("rows"),
+            hashes,
         )
+        of_table = [e for e in gone if e.partition and e.files and e.files[0].startswith(OF_TABLE)]
+        if of_table and fresh:
+            hashed = set(folder.store.names(hashes.folder))
+            just_gone = [entry for entry in of_table if entry.path and entry.key in hashed]
+            found.precious.extend(history.relocated(just_gone, fresh, hashes))
     if found.precious:
-        names = {name for entry in found.precious for name in entry.scopes or [str(entry.path)]}
+        scopes = (name for entry in found.precious for name in entry.scopes or [str(entry.path)])
+        names = {name.removeprefix(OF_TABLE) for name in scopes}
         warnings.append(
-            f"The new scores of {listed(sorted(names), 3)} are not shown to have all the rows and "
-            f"outliers of the earlier ones, so those were moved to {SUPERSEDED}/."
+            f"The earlier scores of {listed(sorted(names), 3)} were moved to {SUPERSEDED}/: the "
+            "new ones are not shown to have all their rows and outliers in the same place."
         )
     leaving = {entry.path for entry in (*found.repeated, *found.precious)}
     staying = [entry for entry in reconciled.history if entry.path not in leaving]

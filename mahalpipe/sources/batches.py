@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mahalpipe.errors import DataError
 from mahalpipe.formats.arrow import (
     MatrixBatch,
+    as_element,
     filtered,
     is_text,
     numbers,
@@ -28,7 +29,7 @@ from mahalpipe.sources.clock import Clock
 from mahalpipe.sources.null_codes import is_code, without_codes
 from mahalpipe.sources.strata import combine, encode
 from mahalpipe.sources.units import Piece, Unit
-from mahalpipe.sources.vectors import LengthError, as_element, as_matrix, element_names
+from mahalpipe.sources.vectors import LengthError, as_matrix, element_names
 from mahalpipe.stats import sampling
 from mahalpipe.stats.arrays import Columns, Floats, Ints, Mask
 lazy from mahalpipe.sources.sql import expressions
@@ -101,8 +102,12 @@ class Reader:
             codes |= {name: sorted({*codes.get(name, ()), *new}) for name, new in by_column.items()}
 
         lengths: dict[str, int] = {}
-        for column, place in filter(None, map(catalog.element, sources)):
+        as_stored = [each for each in bound if isinstance(each, str)]
+        for column, place in filter(None, map(catalog.element, as_stored)):
             lengths[column] = max(lengths.get(column, 0), place + 1)
+        for each in (*bound, where) if lengths else ():
+            if each and not isinstance(each, str):
+                each.refuse_subscripts(lengths)
         for column in lengths.keys() & codes.keys():
             codes |= dict.fromkeys(element_names(column, lengths[column]), codes[column])
         used = [*sources, *(where.stored if where else ()), *others]
@@ -239,7 +244,8 @@ class Batch:
             except LengthError as error:
                 raise DataError(
                     f"{self.place(error.row)}: `{column}` has {error.length:,} values, where the "
-                    f"features are {length:,} of it. Give every list that length, or make it null."
+                    f"features are {length:,} of it. Give every list that length, or make it null. "
+                    f"To use only its first values, derive each, as in {{a: '\"{column}[0]\"'}}."
                 ) from None
         return self._matrices[column]
 

@@ -1,5 +1,6 @@
 """The columns of an input, matched by name, with one type each across all its files."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from mahalpipe.errors import DataError, nearest
 from mahalpipe.formats.arrow import (
+    as_element,
     is_number,
     is_text,
     resolution,
@@ -49,7 +51,9 @@ class Catalog:
             for kind, path in stored.items():
                 for name, inner in _fields_of(column, kind):
                     if name not in self._types:
-                        fields.setdefault(name, (column, {}))[1].setdefault(inner, path)
+                        kinds = fields.setdefault(name, (column, {}))[1]
+                        if not pa.types.is_null(inner):
+                            kinds.setdefault(inner, path)
         return fields
 
     @property
@@ -75,6 +79,8 @@ class Catalog:
         """The stored column that holds a column, a field or an element."""
         if element := self.element(name):
             name = element[0]
+        if void := self._void_around(name):
+            name = void
         return self._fields[name][0] if name not in self._types and name in self._fields else name
 
     def is_vector(self, name: str) -> bool:
@@ -84,16 +90,32 @@ class Catalog:
 
     def element(self, name: str) -> tuple[str, int] | None:
         """The list and the place in it, for a name such as `embedding[3]`."""
-        found = None if name in self._types else vectors.as_element(name)
+        found = None if name in self._types else as_element(name)
         return found if found and self.is_vector(found[0]) else None
 
+    def _void_around(self, name: str) -> str | None:
+        """A column or field that would hold this field or element, had it any value."""
+        if name in self._types or name in self._fields:
+            return None
+        for end in re.finditer(r"[.\[]", name):
+            outer = name[: end.start()]
+            if outer in self._types or outer in self._fields:
+                kinds = self.stored_types(outer)
+                if all(map(_is_list_of_nulls, kinds)):
+                    return outer
+        return None
+
     def __contains__(self, name: object) -> bool:
-        return name in self._types or name in self._fields or bool(self.element(str(name)))
+        if name in self._types or name in self._fields:
+            return True
+        return bool(self.element(str(name)) or self._void_around(str(name)))
 
     def stored_types(self, name: str) -> dict[pa.DataType, str]:
         """Each type that the column has where it has values, with a file that stores it so."""
         if element := self.element(name):
             return {kind.value_type: path for kind, path in self.stored_types(element[0]).items()}
+        if self._void_around(name):
+            return {}
         return self._types[name] if name in self._types else self._fields[name][1]
 
     def require(self, name: str, setting: str, everywhere: bool = True) -> None:
@@ -185,6 +207,10 @@ class Catalog:
                 if not is_marked(stored, INSTANTS) and not all(each.tz for each in times):
                     return False
         return True
+
+
+def _is_list_of_nulls(kind: pa.DataType) -> bool:
+    return kind in (pa.list_(pa.null()), pa.large_list(pa.null()))
 
 
 def _timestamps(kind: pa.DataType) -> Iterator[pa.DataType]:

@@ -79,7 +79,8 @@ def _numbers_in(
     if catalog.is_vector(name):
         if not len(lengths := first_lengths(dataset, name)):
             raise DataError(f"`{name}` has only empty lists in {dataset.title}. Leave it out.")
-        return element_names(name, int(np.bincount(lengths).argmax()))
+        elements = element_names(name, int(np.bincount(lengths).argmax()))
+        return [each for each in elements if each not in passed_over]
     if name in catalog and any(map(pa.types.is_struct, catalog.stored_types(name))):
         return _matches(f"{glob.escape(name)}.*", catalog, passed_over)
     return [name]

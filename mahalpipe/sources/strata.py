@@ -1,17 +1,14 @@
 """Group and class columns as distinct values in text, and a code per row."""
 
-import re
-
 import numpy as np
 import pyarrow as pa
 
-from mahalpipe.formats.arrow import numbers, texts_of, to_arrow
+from mahalpipe.formats.arrow import numbers, spelled, to_arrow
 from mahalpipe.model.strata import Stratum
 from mahalpipe.sources.null_codes import without_codes
 from mahalpipe.stats.arrays import Ints
 
 Encoded = tuple[list[str | None], Ints]
-_TRAILING_ZEROS = re.compile(r"(?:(\.\d*[1-9])|\.)0+(?=Z?$)")
 
 
 def encode(array: pa.Array, null_codes: list[str]) -> Encoded:
@@ -19,7 +16,7 @@ def encode(array: pa.Array, null_codes: list[str]) -> Encoded:
     if array.null_count == len(array):
         return [None], np.zeros(len(array), np.intp)
     coded = _dictionary_coded(array.storage if isinstance(array, pa.ExtensionArray) else array)
-    texts = _texts(without_codes(coded.dictionary, null_codes))
+    texts = spelled(without_codes(coded.dictionary, null_codes))
     indices = coded.indices
     if indices.null_count:
         indices = indices.cast(pa.int64())
@@ -44,29 +41,6 @@ def combine(columns: list[Encoded]) -> tuple[list[Stratum], Ints]:
             strata = [(*strata[outer], texts[place]) for outer, place in found]
             codes = numbers(pairs.indices).astype(np.intp)
     return strata, codes
-
-
-def _texts(values: pa.Array) -> list[str | None]:
-    """Spelled alike however wide or fine the type that a file stores them in."""
-    kind = values.type
-    if pa.types.is_floating(kind):
-        return list(map(_float_text, numbers(values).astype(np.float64).tolist()))
-    if pa.types.is_timestamp(kind) and kind.tz:
-        values = values.cast(pa.timestamp(kind.unit, "UTC"))
-    try:
-        texts = texts_of(values)
-    except pa.ArrowException:  # binary ids and the like
-        return [None if value is None else str(value) for value in values.to_pylist()]
-    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
-        return [text and _TRAILING_ZEROS.sub(r"\1", text) for text in texts]
-    return texts
-
-
-def _float_text(value: float) -> str | None:
-    if value.is_integer():  # pandas stores whole numbers as floats once one is missing
-        return str(int(value))
-    single = np.float32(value)  # 0.1 is one stratum as a float32, widened or not, and as a float64
-    return None if value != value else str(single if float(single) == value else value)
 
 
 def _dictionary_coded(array: pa.Array) -> pa.DictionaryArray:

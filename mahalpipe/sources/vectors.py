@@ -1,6 +1,5 @@
 """List columns of one length, such as embeddings, whose elements are features."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mahalpipe.formats.arrow import is_number, numbers, truths
-
-_ELEMENT = re.compile(r"(.+)\[(0|[1-9]\d*)\]", re.DOTALL)
 
 
 class LengthError(ValueError):
@@ -27,12 +24,6 @@ def is_vector(kind: pa.DataType) -> bool:
 
 def element_names(column: str, length: int) -> list[str]:
     return [f"{column}[{place}]" for place in range(length)]
-
-
-def as_element(name: str) -> tuple[str, int] | None:
-    """The column and the place, if the name has that form."""
-    match = _ELEMENT.fullmatch(name) if name.endswith("]") else None
-    return (match[1], int(match[2])) if match else None
 
 
 def lengths_of(lists: pa.Array) -> NDArray[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mahalpipe.storage.local import Stat, Store, check_utf8, has_expired, is_url, start_flushing
-from mahalpipe.storage.objects import ObjectStore
+from mahalpipe.storage.objects import ObjectStore, refusal
 
 __all__ = [
     "ObjectStore",
@@ -13,6 +13,7 @@ __all__ = [
     "check_utf8",
     "has_expired",
     "is_url",
+    "refusal",
     "start_flushing",
     "store_for",
 ]

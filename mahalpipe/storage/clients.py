@@ -38,6 +38,7 @@ _TUNING = {
     *("use_listings_cache", "skip_instance_cache", "cache_regions", "version_aware", "use_ssl"),
     *("max_pool_connections", "retries", "connect_timeout", "read_timeout", "signature_version"),
 }
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SECTIONS = ("client_kwargs", "config_kwargs", "s3_additional_kwargs", "s3")
 _RETRIES = {"max_retries": 6, "retry_timeout": timedelta(minutes=2)}
 _clients: dict[str, Any] = {}
@@ -64,6 +65,10 @@ def _connect(bucket: str, options: Mapping[str, Any]) -> Any:
     config: Any = native_options(bucket, options)
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[!-~]*)?", config.get("endpoint", "http://none")):
         raise JobError("`storage_options`: the endpoint must be a URL, such as https://host:9000.")
+    secrets = {name: os.environ[name] for name in _SECRET_VARIABLES if name in os.environ}
+    for setting, value in (secrets | config).items():
+        if not value.isprintable():  # the client would panic
+            raise JobError(f"`{setting}` for {bucket} has a line break or the like. Remove it.")
     verify = config.pop("verify", os.environ.get("AWS_CA_BUNDLE", True))
     transport: dict[str, Any] = {"allow_http": True, "timeout": "10min", "read_timeout": "60s"}
     if str(verify).lower() == "false":
@@ -105,7 +110,7 @@ def _flattened(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _text(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
 
 
 def _has_keys(config: Mapping[str, Any]) -> bool:

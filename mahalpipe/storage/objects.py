@@ -1,6 +1,7 @@
 """Object stores. Each request takes tens of milliseconds, so many are kept in flight."""
 
 import io
+import re
 import tempfile
 import threading
 import time
@@ -206,6 +207,13 @@ class ObjectStore(Store):
 
 def _stat(facts: Mapping[str, Any]) -> Stat:
     return Stat(facts["size"], (facts["e_tag"] or "").strip('"'))
+
+
+def refusal(error: PermissionError) -> str:
+    """The reason and the remedy. A store's reason is a code within a page of XML."""
+    if code := re.search(r"<Code>(\w+)</Code>", str(error)):
+        return f"{code[1]}. Grant access, or correct the credentials in `storage_options`."
+    return f"{error}. Grant access to it."
 
 
 def _cause(error: Exception) -> str:

@@ -25,7 +25,7 @@ from mahalpipe.formats.files.schemas import (
 )
 from mahalpipe.formats.tables.columns import Projection
 from mahalpipe.formats.tables.snapshot import LiveFile
-from mahalpipe.storage import ObjectStore, Stat, Store, has_expired
+from mahalpipe.storage import ObjectStore, Stat, Store, has_expired, refusal
 from mahalpipe.storage.ranges import BLOCK_BYTES
 
 _FIRST_READ = 16_384
@@ -93,17 +93,15 @@ def reading(file: SourceFile) -> Iterator[None]:
     except (OSError, UnicodeError, pa.ArrowException) as error:
         if isinstance(error, MemoryError) or has_expired(error):
             raise
+        if isinstance(error, PermissionError):
+            raise bad_file(file, f"cannot be read: {refusal(error)}") from None
         check_unchanged(file)
         if file.live and isinstance(error, FileNotFoundError):
             fault = "is in the table's snapshot, but missing. If it was vacuumed away, choose a "
             raise bad_file(file, fault + "later `version`.") from None
-        if isinstance(error, PermissionError):
-            raise bad_file(file, f"cannot be read: {error}. Grant access to it.") from None
         if getattr(error, "errno", None) or isinstance(error, ConnectionError | TimeoutError):
             raise  # the disk or the network failed, not the file
-        if re.search(
-            "(en|de)crypt", str(error), re.IGNORECASE
-        ):  # a plain footer, over encrypted columns
+        if re.search("(en|de)crypt", str(error), re.IGNORECASE):  # columns under a plain footer
             raise bad_file(file, _ENCRYPTED) from None
         raise bad_file(file, f"is damaged or cut short ({str(error).strip()}). {_REMEDY}") from None
 

@@ -1,5 +1,6 @@
 """A Delta table's log, read by deltalake."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mahalpipe.errors import DataError, JobError, listed, missing_extra
-from mahalpipe.formats.arrow import truths
+from mahalpipe.formats.arrow import spelled, truths
 from mahalpipe.formats.tables.columns import Column, inner_fields, struct_of
 from mahalpipe.formats.tables.deleted import Deleted
 from mahalpipe.formats.tables.snapshot import (
@@ -49,9 +50,12 @@ def delta_snapshot(store: Store, root: str, version: int | None) -> Snapshot:
         return Snapshot("delta", root, table.version(), list(_live_files(table, root)))
     except DeltaError as error:
         at = "" if version is None else f" at version {version}"
+        cause = " ".join(re.sub(r"(\x1b|\\x1b)\[\d+m", "", str(error)).split())
+        if "403 Forbidden" in cause:
+            raise PermissionError(cause) from None
         raise DataError(
             f"{root} is a table in Delta format whose log cannot be read{at} "
-            f"({' '.join(str(error).split())}). Choose another `version`, or export the rows as "
+            f"({cause}). Choose another `version`, or export the rows as "
             "plain Parquet."
         ) from None
 
@@ -91,7 +95,7 @@ def _live_files(table: DeltaTable, root: str) -> Iterator[LiveFile]:
             "`REORG TABLE ... APPLY (PURGE)`."
         )
     values = adds.select(["partition"]).flatten() if keys else None
-    texts = [values[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys if values]
+    texts = [spelled(values[f"partition.{key}"].combine_chunks()) for key in keys if values]
     sizes = adds["size_bytes"].to_pylist()
     times = adds["modification_time"].to_pylist()
     for path, size, time, *own in zip(paths, sizes, times, *texts, strict=True):

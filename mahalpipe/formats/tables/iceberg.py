@@ -18,7 +18,7 @@ lazy from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_fi
 lazy from pyiceberg.table.puffin import PuffinFile
 
 from mahalpipe.errors import DataError, JobError, listed
-from mahalpipe.formats.arrow import numbers
+from mahalpipe.formats.arrow import numbers, spelled
 from mahalpipe.formats.files.footers import open_parquet
 from mahalpipe.formats.tables.columns import Column, struct_of
 from mahalpipe.formats.tables.deleted import Deleted
@@ -224,7 +224,7 @@ def _text(field: types.NestedField, value: Any) -> str | None:
         return None
     if isinstance(field.field_type, types.UUIDType):
         return str(UUID(bytes=value))
-    return IdentityTransform().to_human_string(field.field_type, value)
+    return spelled(pa.array([value], _column(field, []).type))[0]
 
 
 def _column(field: types.NestedField, mapping: Sequence[MappedField]) -> Column:

@@ -7,7 +7,7 @@ from mahalpipe.errors import DataError, missing_extra
 from mahalpipe.formats.tables.delta import delta_snapshot
 from mahalpipe.formats.tables.snapshot import Snapshot
 from mahalpipe.job import Source
-from mahalpipe.storage import Store
+from mahalpipe.storage import Store, refusal
 lazy from mahalpipe.formats.tables.iceberg import iceberg_snapshot
 
 
@@ -21,7 +21,10 @@ class Snapshots:
         path = store.canonical(path).rstrip("/")
         key = (path, source.version)
         if key not in self._read:
-            self._read[key] = _snapshot(kind, store, path, source)
+            try:
+                self._read[key] = _snapshot(kind, store, path, source)
+            except PermissionError as error:
+                raise DataError(f"The table {path} cannot be read: {refusal(error)}") from None
         snapshot = self._read[key]
         if not snapshot.files:
             at = "" if snapshot.version is None else f" at version {snapshot.version}"

@@ -1,7 +1,7 @@
 """SQL expressions over one row at a time, bound to the columns of an input."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -48,6 +48,17 @@ class Expression:
                 raise RefusalError(syntax.NOT_ROW_WISE)
             bound._evaluate({name: pa.nulls(1, kind) for name, kind in stored.items()}, 1)
         return bound
+
+    def refuse_subscripts(self, lists: Container[str]) -> None:
+        """Of lists whose elements are features, where `e[1]` could mean either of two."""
+        with _explained(self.text, self.setting):
+            for node in syntax.parse(self.text).find_all(exp.Bracket):
+                column = node.this
+                if isinstance(column, exp.Column) and (name := syntax.column_name(column)) in lists:
+                    raise RefusalError(
+                        f"counts the elements of `{name}` from 1, as SQL does, but its features "
+                        f'count from 0. Put the feature\'s name in double quotes, as in "{name}[0]"'
+                    )
 
     def evaluate(self, columns: Mapping[str, pa.Array], n_rows: int, place: str) -> pa.Array:
         try:

@@ -125,6 +125,10 @@ def _check(node: exp.Expr) -> None:
             raise RefusalError(
                 "compares with NULL, which is never true. Write `IS NULL` or `IS NOT NULL`"
             )
+    if isinstance(node, exp.Bracket) and node.sql(Verbatim).endswith("[0]"):
+        raise RefusalError(
+            'has element 0, but SQL counts from 1. Write `e[1]`, or the feature\'s name as "e[0]"'
+        )
     if date := _unquoted_date(node):
         raise RefusalError(
             f"has {date}, which SQL reads as arithmetic. Write a date in single quotes with the "
