@@ -19,7 +19,7 @@ from timing import header, row
 
 N_FEATURES = 8
 N_STRATA = 5
-ESTIMATORS = ("auto", "sample", "mcd", "ledoit_wolf", "oas", "diagonal", "identity")
+ESTIMATORS = ("auto", "sample", "mcd", "mixture", "ledoit_wolf", "oas", "diagonal", "identity")
 ROWS_PER_FEATURE = (2, 5, 10, 50, 1000)
 LAYOUTS = {
     "plain": {},

@@ -26,7 +26,7 @@ from timing import COMMAND, OUTPUT, header, job_file, machine, row, timed
 
 PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
 PEER_OUTPUT = WORK / "peer-output"
-PATIENCE = 15  # seconds, after which a case is not repeated
+PATIENCE = 40  # seconds, after which a case is not repeated
 os.environ.pop("PREFECT_API_URL", None)
 os.environ |= {
     "DO_NOT_TRACK": "1",
@@ -117,9 +117,7 @@ def main():
         for file in files_in(made(case.shape)):  # into the page cache
             file.read_bytes()
         with contenders(case) as (time_ours, time_peer):
-            while (
-                len(ours) < arguments.repeats and sum(t.seconds for t in ours + theirs) < PATIENCE
-            ):
+            for _ in range(arguments.repeats):
                 ours.append(time_ours())
                 theirs.append(time_peer())
                 if sum(each.seconds for each in ours + theirs) > PATIENCE:

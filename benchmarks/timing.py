@@ -1,5 +1,6 @@
 """Timing whole processes, and printing Markdown tables."""
 
+import compileall
 import json
 import os
 import platform
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+import mahalpipe
 
 from datasets import WORK
 
@@ -24,6 +27,8 @@ _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ
 print(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 sys.exit(bool(status))
 """
+# As pip does, but not for an editable install.
+compileall.compile_dir(Path(mahalpipe.__file__).parent, quiet=1)
 
 
 class Timing(NamedTuple):

@@ -1,9 +1,12 @@
 """The `mahalpipe` command. Only this package prints."""
 
+import ctypes
 import gc
 import os
 
 lazy from mahalpipe.cli.commands import app
+
+_M_ARENA_MAX = -8
 
 
 def main() -> None:
@@ -14,6 +17,9 @@ def main() -> None:
         os.environ.setdefault("ARROW_USER_SIMD_LEVEL", "AVX2")
         # Its usual allocator holds about 100 MB more.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # With an arena each, glibc's threads would not reuse the memory that others have freed.
+        mallopt(_M_ARENA_MAX, max((os.process_cpu_count() or 1) // 2, 1))
     # Otherwise pydantic reads the metadata of every installed package, looking for plugins.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Imports make many objects and no garbage. Sweeping them, at the start and again at exit,

@@ -13,6 +13,7 @@ from mahalpipe.formats.arrow import text_array, to_arrow
 from mahalpipe.model.strata import Stratum
 from mahalpipe.scoring.columns import reasons_column
 from mahalpipe.scoring.states import States
+from mahalpipe.scoring.writer import writer_options
 from mahalpipe.sources.clock import Clock
 from mahalpipe.stats import events
 from mahalpipe.stats.arrays import Floats, Ints, Mask
@@ -135,8 +136,10 @@ def write_events(
     pending: list[pa.Table] = []
     filled = (part for part in parts if len(part.table))
     first = list(islice(filled, 1))
-    schema = (*first, empty)[0].as_table(clock).schema
-    with pq.ParquetWriter(path, schema, write_page_checksum=True) as writer:
+    example = (*first, empty)[0].as_table(clock)
+    schema = example.schema
+    options = writer_options(example, n_carried=0)
+    with pq.ParquetWriter(path, schema, **options) as writer:
         for part in chain(first, filled):
             count += len(part.table)
             floor = largest[-1]["rows"] if len(largest) == _SUMMARISED else 0

@@ -27,7 +27,7 @@ def write_scores(
     batch = next(row_groups, None)
     if batch is None and not even_if_empty:
         return False
-    options = _options(batch, n_carried)
+    options = writer_options(batch, n_carried)
     with store.writing(path) as draft, pa.OSFile(draft, "wb") as file:
         with pq.ParquetWriter(file, schema, **options) as writer:
             while batch is not None:
@@ -45,7 +45,7 @@ class SmallFiles:
 
     def __init__(self, schema: pa.Schema, example: pa.RecordBatch | None, n_carried: int) -> None:
         self._schema = schema
-        self._options = _options(example, n_carried)
+        self._options = writer_options(example, n_carried)
 
     def encoded(self, batches: Iterable[pa.RecordBatch], metadata: dict[str, str]) -> pa.Buffer:
         with pq.ParquetWriter(
@@ -57,7 +57,7 @@ class SmallFiles:
         return sink.getvalue()
 
 
-def _options(batch: pa.RecordBatch | None, n_carried: int) -> dict[str, Any]:
+def writer_options(batch: pa.RecordBatch | None, n_carried: int) -> dict[str, Any]:
     # Some readers lack version 2 data pages.
     always = {"data_page_version": "1.0", "write_page_checksum": True}
     return always if batch is None else always | _encodings(batch, n_carried)

@@ -26,17 +26,16 @@ class Order:
     def of(cls, codes: Ints, times: Floats) -> Order:
         # NumPy sorts 16-bit keys by radix, in linear time.
         rows = np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")
-        order = cls._along(rows, codes[rows])
+        counts = np.bincount(codes)
+        present = np.flatnonzero(counts)
+        order = cls(rows, (np.cumsum(counts) - counts)[present], present)
+        if (times[1:] >= times[:-1]).all():
+            return order
         goes_back = np.diff(times[rows]) < 0
         goes_back[order.starts[1:] - 1] = False
         return (
             cls(np.lexsort((times, codes)), order.starts, order.codes) if goes_back.any() else order
         )
-
-    @classmethod
-    def _along(cls, rows: Ints, codes: Ints) -> Order:
-        starts = np.flatnonzero(np.diff(codes, prepend=-1))
-        return cls(rows, starts, codes[starts])
 
     @cached_property
     def lengths(self) -> Ints:
@@ -60,7 +59,9 @@ class Order:
 
     def only(self, kept: Mask) -> Order:
         among = kept[self.rows]
-        return self._along(self.rows[among], self.codes.repeat(self.lengths)[among])
+        codes = self.codes.repeat(self.lengths)[among]
+        starts = np.flatnonzero(np.diff(codes, prepend=-1))
+        return Order(self.rows[among], starts, codes[starts])
 
     def previous(self, values: NDArray[Any], before: Floats | float) -> NDArray[Any]:
         """For values (..., n_rows), those of the row before. `before` precedes each series."""
