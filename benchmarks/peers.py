@@ -182,9 +182,10 @@ def monitoring(source, output):
 def likelihood(source, output):
     labels, models = zip(*fit(source, "label").items(), strict=True)
     volumes = np.array([[np.linalg.slogdet(model.covariance)[1]] for model in models])
+    log_counts = np.log([[model.n] for model in models])
     for number, frame in enumerate(source.frames(["id"])):
         rows = source.matrix(frame)
-        deviance = np.stack([model.squared(rows) for model in models]) + volumes
+        deviance = np.stack([model.squared(rows) for model in models]) + (volumes - 2 * log_counts)
         odds = np.exp(0.5 * (deviance.min(axis=0) - deviance))
         columns = {
             "predicted_class": np.array(labels)[deviance.argmin(axis=0)],

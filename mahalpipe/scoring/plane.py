@@ -31,7 +31,7 @@ class Plane:
         else:
             whole = pca is not None and len(pca.loadings) == 2
             if pca is None or len(pca.loadings) < 2:
-                pca = Pca.from_covariance(overall.mean[0], overall.covariance[0], 2, True)
+                pca = Pca.from_factor(overall.mean[0], overall.factor, 2)
             origin = pca.mean
             axes = pca.loadings[:2]
             first, second = pca.variance_ratio[:2]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mahalpipe.stats.arrays import Columns, Floats, centred, diagonals, outer, ratio
+from mahalpipe.stats.factor import Factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +27,20 @@ class Pca:
         """
         scale = ratio(1.0, np.sqrt(diagonals(covariance))) if standardize else np.ones(len(mean))
         eigenvalues, vectors = np.linalg.eigh(covariance * outer(scale))
+        return cls._leading(mean, scale, eigenvalues, vectors.T, components)
+
+    @classmethod
+    def from_factor(cls, mean: Floats, factor: Factor, components: float) -> Pca:
+        """Standardised, from the first of a stack that has been decomposed already."""
+        scale = ratio(1.0, factor.sd[0])
+        return cls._leading(mean, scale, factor.eigenvalues[0], factor.directions[0], components)
+
+    @classmethod
+    def _leading(
+        cls, mean: Floats, scale: Floats, eigenvalues: Floats, directions: Floats, components: float
+    ) -> Pca:
         variance = np.maximum(eigenvalues[::-1], 0)
-        axes = vectors.T[::-1]
+        axes = directions[::-1]
         shares = ratio(variance, variance.sum())
         if components < 1:
             components = int(np.searchsorted(np.cumsum(shares), components, side="right")) + 1
