@@ -60,3 +60,13 @@ def test_a_new_partition_is_the_only_one_written_and_history_is_proved(site):
     assert read < 150 and scored == 1
     assert len(site.result(force=True, **keys)) == site.summary["rows"]["scored"] == 300 * 40
     assert not (site.output / "superseded").exists()
+
+
+def test_a_bundle_counts_the_rows_that_it_could_not_score(site):
+    for day in range(140):
+        rows = gaussian(40, seed=day)
+        rows[: day % 3] = np.nan
+        site.write(rows, f"day={day}/a.parquet")
+    skipped = sum(day % 3 for day in range(140))
+    counts = site.run()["rows"]
+    assert (counts["scored"], counts["skipped"]) == (140 * 40 - skipped, skipped)

@@ -159,6 +159,16 @@ def test_check_counts_only_new_folders_under_new(site):
     assert check_job(mahalpipe.load_job(site.job(**NEW)))["files_to_score"] == 1
 
 
+def test_an_idle_day_is_not_taken_for_a_copy_of_an_expired_one(site):
+    keys = {"train": str(site.write(gaussian(200), folder="train"))} | NEW
+    idle = np.ones((50, 3))
+    monday = site.write(idle, "monday.parquet")
+    site.run(**keys)
+    monday.unlink()
+    site.write(np.ones((60, 3)), "tuesday.parquet")
+    assert len(site.result(**keys)) == 110
+
+
 def test_under_new_a_flat_folder_goes_file_by_file(site):
     data = table(gaussian(420), id=range(420))
     site.split(data[:400], 40)

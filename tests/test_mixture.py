@@ -137,3 +137,10 @@ def test_clusters_is_a_ceiling_and_a_constant_is_still_guarded(site):
 )
 def test_init_suggests_an_estimator(site, rows, advice):
     assert advice in CliRunner().invoke(app, ["init", str(site.write(rows))]).stdout
+
+
+def test_priors_decide_between_mixtures_that_are_alike():
+    data = table(gaussian(4000), kind=["a", "b"] * 2000)
+    classify = {"label": "kind", "priors": {"a": 0.1, "b": 0.9}}
+    model = mahalpipe.fit(data, features=list("xyz"), model=MIXTURE, classify=classify)
+    assert_allclose(np.median(column(model.score(data), "class_probability")), 0.9, atol=0.02)

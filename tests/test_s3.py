@@ -14,6 +14,7 @@ import pytest
 from azure.storage.blob import BlobServiceClient
 
 import mahalpipe
+from mahalpipe.errors import InputChangedError
 from mahalpipe.output import lock
 from mahalpipe.output.folder import OutputFolder
 from mahalpipe.storage import ObjectStore, ranges
@@ -99,6 +100,16 @@ def test_a_wrong_secret_is_the_users_error_in_one_line(site, bucket):
     source = bucket[1]["input"]
     wrong = source | {"storage_options": source["storage_options"] | {"secret": "mistaken"}}
     site.refuses("^[^<]*SignatureDoesNotMatch[^<]*`storage_options`", input=wrong)
+
+
+def test_an_object_that_is_replaced_after_the_listing_is_not_read(site, bucket):
+    s3, keys, _ = bucket
+    store = ObjectStore(keys["input"]["storage_options"])
+    url = keys["input"]["path"] + "/day=0/a [1].parquet"
+    listed = store.stat(url)
+    s3.upload(site.write(gaussian(200, seed=9), folder="other"), url.removeprefix("s3://"))
+    with pytest.raises(InputChangedError):
+        store.open_version(url, listed).read()
 
 
 def test_mistakes_in_s3_settings_are_named(site, bucket):

@@ -244,3 +244,11 @@ def test_files_may_leave_a_flat_folder_and_no_event_is_lost(site, whole, change)
     site.write(arrow(rows[900:]), "3.parquet")
     site.run(**keys)
     assert_as_one_run(site, whole)
+
+
+def test_the_summary_leads_with_the_longest_of_many_events(site):
+    site.write(arrow(fleet(20_000)))
+    summary = site.run(time="ts", group_by=["pump"])
+    lengths = sorted(events(site)["rows"], reverse=True)
+    assert len(lengths) > 40
+    assert [each["rows"] for each in summary["leading_events"]] == lengths[:20]

@@ -88,3 +88,11 @@ def test_a_list_or_a_struct_with_no_values_is_a_gap():
         assert model.score_one({"e": empty, "s": None})["score_note"] == "missing"
     found = model.score_one({"e": None, "s": {"a": None, "b": ROWS[0, 1]}})
     assert_allclose(found["mahalanobis"] ** 2, oracle(ROWS[:, 1:2])[0])
+
+
+def test_a_null_among_lists_of_a_fixed_size_is_a_gap():
+    lists = pa.array([ROWS[0], None, ROWS[2]], pa.list_(pa.float64(), 4))
+    model = mahalpipe.fit(pa.table({"e": ROWS.tolist()}), features=["e"])
+    scores = model.score(pa.table({"e": lists}))
+    assert scores["score_note"].to_pylist() == [None, "missing", None]
+    assert_allclose(squared(scores)[[0, 2]], oracle(ROWS)[[0, 2]])
