@@ -16,11 +16,15 @@ each_output = pytest.mark.parametrize(
 )
 
 
+def inputs_of(scores):
+    return scores.select(scores.column_names[: scores.column_names.index("mahalanobis")])
+
+
 def assert_scores_as_stored(model, stored):
     before = read_scores(stored)
     law = json.loads((stored / "summary.json").read_text())["p_values"]
     keys = {"outliers": {"p_values": law}} if law == "empirical" else {}
-    again = model.score(before.select(["x", "y", "z", "g"]), **keys)
+    again = model.score(inputs_of(before), **keys)
     assert again.schema == before.schema
     for name in before.column_names:
         if stored.name == "rbf" and name == "p_value":
@@ -45,8 +49,9 @@ def test_a_stored_output_keeps_its_history(site, stored):
     before = read_scores(stored)
     shutil.copytree(stored, site.output)
     folder = "day=2/" if (stored / "scores/day=1").exists() else ""
-    site.write(table(gaussian(10), g=[0, 1] * 5), f"{folder}b.parquet")
-    summary = site.run(model={"path": str(stored)}, output={"rescore": "new"})
+    later = table(gaussian(10), g=[0, 1] * 5, t=range(1000, 1010))
+    site.write(later.select(inputs_of(before).column_names), f"{folder}b.parquet")
+    summary = site.run(features=None, model={"path": str(stored)}, output={"rescore": "new"})
     assert summary["rows"]["scored"] + summary["rows"]["skipped"] == len(before) + 10
     # NaN is not equal to itself in a table.
     assert str(site.scores()[: len(before)].to_pylist()) == str(before.to_pylist())
