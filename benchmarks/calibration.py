@@ -3,6 +3,7 @@
     python benchmarks/calibration.py [ESTIMATOR ...]
 
 Every cell averages over many fits, until about 300 flags are expected among its fitted rows.
+The estimators that search stop at 300 fits.
 """
 
 import argparse
@@ -45,7 +46,8 @@ def flagged_shares(cell):
     n_strata = N_STRATA if LAYOUTS[layout] else 1
     rng = np.random.default_rng([rows_per_feature, len(layout)])
     shares = []
-    for _ in range(max(30_000 // (n_rows * n_strata), 3)):
+    n_fits = max(30_000 // (n_rows * n_strata), 3)
+    for _ in range(min(n_fits, 300) if estimator in ("mcd", "mixture") else n_fits):
         # The strata share much of their correlations, and differ in scale.
         noise = rng.normal(size=(n_strata + 1, N_FEATURES, N_FEATURES)) / N_FEATURES**0.5
         scales = np.exp(0.3 * rng.normal(size=(n_strata, 1, 1)))
