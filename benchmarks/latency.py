@@ -29,10 +29,6 @@ def commands():
             "run", DIAMONDS, "--set", f"output={OUTPUT}", "--set", f"output.report={report}"
         )
         row(f"diamonds, `report: {report}`", f"{seconds:.2f} s")
-    with_report, without = (
-        command_seconds("run", job_file(made("tall"), output={"report": r})) for r in (True, False)
-    )
-    row("What the report adds to `tall`", f"{with_report - without:.2f} s")
 
     for shape, layout in {"crumbs": "files", "folders": "partition folders"}.items():
         timed([*COMMAND, "run", job := job_file(made(shape))])

@@ -93,9 +93,12 @@ def check_agreement(case):
         same = (ours["predicted_class"] == theirs["predicted_class"]).mean()
         assert same > (0.99 if case.peer == "svm" else 0.99999), (case.name, same)
     elif case.peer != "forest":
-        exact = case.peer != "robust" and "nulls" not in case.options
-        tolerance = 1e-8 if exact else 0.05
-        np.testing.assert_allclose(ours["mahalanobis"], theirs["mahalanobis"], rtol=tolerance)
+        distances = (ours["mahalanobis"].to_numpy(), theirs["mahalanobis"].to_numpy())
+        np.testing.assert_allclose(*distances, rtol=0.05)
+        if case.peer != "robust" and "nulls" not in case.options:
+            # We shrink the rare group with under ten rows a feature, and the peer does not.
+            shrunk = 1e-4 if case.shape == "many_groups" else 0
+            assert 1 - np.isclose(*distances, rtol=1e-8, atol=0).mean() <= shrunk, case.name
 
 
 def main():

@@ -52,23 +52,6 @@ def growth():
         )
         row(name, *shown, *ratios, f"{projected(job_file(made('tall'), **keys)):.0f} MB")
 
-    header("Data", "`engine.memory`", "`check` projects", "Peak", "Time")
-    for shape, memory in (
-        ("tall", "350MB"),
-        ("wide", "700MB"),
-        ("mixed", "450MB"),
-        ("strings", "450MB"),
-    ):
-        job = job_file(made(shape), engine={"memory": memory}, output={"keep": "all"})
-        found = timed([*COMMAND, "run", job])
-        row(
-            f"`{shape}`, `keep: all`",
-            memory,
-            f"{projected(job):.0f} MB",
-            f"{found.megabytes:.0f} MB",
-            f"{found.seconds:.1f} s",
-        )
-
 
 def files():
     """The worst case for the driver: a folder, and so a unit, per file."""
