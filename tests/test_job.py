@@ -92,3 +92,9 @@ def test_a_faulty_job_is_refused_by_line_and_cause(tmp_path, text, message):
 def test_a_mistyped_override_is_refused(tmp_path):
     with pytest.raises(mahalpipe.JobError, match=r"--set: unknown key `model\.sed`"):
         load(tmp_path, JOB, "model.sed=1")
+
+
+def test_a_file_url_is_a_path_unless_it_names_a_host(site):
+    site.write("x,y\n1,2\n2,1\n3,5\n4,4\n", "a.csv")
+    assert site.run(input=f"file://{site.input}")["rows"]["scored"] == 4
+    site.refuses("file:// is not a path", input="file://host/in")

@@ -156,7 +156,7 @@ def _resolve(tree: dict[str, Any], folder: Path, origin: str, from_here: set[Any
             return [locate(item, base) for item in value]
         if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
             return value
-        text = expand(str(value)).removeprefix("file://")
+        text = re.sub("^file://(?=/)", "", expand(str(value)))
         if not is_url(text):
             return Path(os.path.normpath(base.resolve() / Path(text).expanduser())).as_posix()
         scheme, _, rest = text.partition("://")
