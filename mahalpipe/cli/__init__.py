@@ -17,7 +17,8 @@ def main() -> None:
         os.environ.setdefault("ARROW_USER_SIMD_LEVEL", "AVX2")
         # Its usual allocator holds about 100 MB more.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_ARENA_MAX" not in os.environ:
         # With an arena each, glibc's threads would not reuse the memory that others have freed.
         mallopt(_M_ARENA_MAX, max((os.process_cpu_count() or 1) // 2, 1))
     # Otherwise pydantic reads the metadata of every installed package, looking for plugins.

@@ -47,7 +47,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for key, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)
-        elif len(str(value)) > 5 and any(
+        elif len(text := str(value).strip()) > 5 and any(
             word in key.lower() for word in ("key", "secret", "token", "pass", "sas", "connection")
         ):
-            yield str(value).strip()
+            yield text
