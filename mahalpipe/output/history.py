@@ -53,7 +53,7 @@ def fates(
 
 def relocated(gone: Sequence[Entry], new: Sequence[Entry], hashes: Cache) -> list[Entry]:
     """Those whose rows turn up in other partitions, as when a table's key is updated."""
-    overlaps = zip(gone, _overlaps(list(gone), list(new), hashes), strict=True)
+    overlaps = zip(gone, _overlaps(gone, new, hashes), strict=True)
     return [entry for entry, overlap in overlaps if overlap and overlap.has_moved]
 
 
@@ -78,7 +78,7 @@ class _Overlap(NamedTuple):
         return 2 * self.missing < self.rows < 2 * self.distinct
 
 
-def _overlaps(old: list[Entry], new: list[Entry], hashes: Cache) -> list[_Overlap | None]:
+def _overlaps(old: Sequence[Entry], new: Sequence[Entry], hashes: Cache) -> list[_Overlap | None]:
     """None for a file whose hashes are lost. Many rows are taken a range of hashes at a time."""
     known = [entry for entry in old if hashes.has(entry.key)]
     totals = {entry.key: np.zeros(len(_Overlap._fields), int) for entry in known}

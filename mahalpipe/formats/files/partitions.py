@@ -74,8 +74,8 @@ def within_window(partitions: list[str], window: Window, section: str, title: st
     name = window.partition
     columns = list(partition_values(partitions[0]))
     if name not in columns:
-        hint = "It has no `key=value` folders, and a table's hidden partitions do not count."
-        hint = nearest(name, columns) if columns else hint
+        no_folders = "It has no `key=value` folders, and a table's hidden partitions do not count."
+        hint = nearest(name, columns) if columns else no_folders
         raise JobError(f"`{section}.window`: {title} has no partition `{name}`. {hint}")
     rows = list(map(partition_values, partitions))
     values = {key: {text for row in rows if (text := row[key]) is not None} for key in columns}
