@@ -19,7 +19,7 @@ from mahalpipe.stats.arrays import TILE_ROWS
 from mahalpipe.storage.ranges import BLOCK_BYTES, FETCHING_BLOCKS
 
 FLOAT_BYTES = 8
-PROCESS_BYTES = 180_000_000  # the interpreter with our libraries loaded, before any data
+PROCESS_BYTES = 170_000_000  # the interpreter with our libraries loaded, before any data
 CONVERSION_BYTES = 200_000_000  # one text file on its way to Parquet
 _SHARE_OF_MACHINE = 0.8
 
@@ -38,7 +38,7 @@ _WORKING_COLUMNS = 4  # of a batch: distances, p-values, codes and flags
 _COPIES_OF_ADDED_COLUMN = 2  # as computed, and as encoded
 _TILE_COPIES = 3  # centred, whitened and packed
 _UNIT_MATRICES = 6  # a batch's products, and the sums that they join
-_TEXT_BATCHES = 5  # as read, joined, filtered and encoded
+_TEXT_BATCHES = 4  # as read, joined, filtered and encoded
 _TEXT_EXPANSION = 4  # of a row group's stored size, once dictionaries are undone
 
 _SORTED_COLUMNS = 24  # orders, averages and verdicts
